@@ -1,0 +1,122 @@
+"""Writes shards and manifests. Files are named by content and appear by rename, so nothing stored is ever changed."""
+
+import io
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Bools, Ints
+from tokenloom.corpus.digest import digest_documents
+from tokenloom.corpus.manifest import MANIFEST, Manifest, ShardEntry, StoredFile
+from tokenloom.documents import Contents, Documents
+from tokenloom.tokenizing.protocol import Tokenizer
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_shard(folder: Path, documents: Documents, contents: Contents) -> ShardEntry:
+    """Store `documents` as one shard of the corpus in `folder`."""
+    columns = {}
+    for column, array in columns_of(documents).items():
+        columns[column] = _store(folder, f"{column}.npy", _npy(array))
+    if documents.table is not None:
+        columns["table"] = _store(folder, "table.arrow", [_arrow(documents.table)])
+    terminated = is_terminated(documents, contents)
+    return ShardEntry(len(documents), len(documents.values), terminated, digest_documents(documents), columns)
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> list[StoredFile]:
+    """Store a tokenizer's files in a folder of their own, so that an older manifest keeps its tokenizer."""
+    files = tokenizer.files()
+    digest = _hash([part for name, data in sorted(files.items()) for part in (name.encode(), data)])
+    stored = []
+    for name, data in files.items():
+        stored.append(StoredFile(f"tokenizer-{digest[:12]}/{name}", len(data), _hash([data])))
+        write_atomically(folder / stored[-1].name, [data])
+    return stored
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Make `manifest` the corpus in `folder`, once the names of all its files are on the disk."""
+    for parent in {(folder / file.name).parent for file in manifest.files()}:
+        _sync_folder(parent)
+    write_atomically(folder / MANIFEST, [manifest.to_bytes()])
+    _sync_folder(folder)
+
+
+def write_atomically(path: Path, chunks: Sequence[Any]) -> None:
+    """Write buffers to `path`, which holds either all of them or what it held before."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def columns_of(documents: Documents) -> dict[str, Array]:
+    """The array columns of a shard, as they are stored."""
+    columns = {"values": np.ascontiguousarray(documents.values), "offsets": documents.offsets.astype("<u8")}
+    if documents.loss_mask is not None:
+        columns["scored"] = edges_of(documents.loss_mask).astype("<u8")
+    if documents.boundaries is not None:
+        columns["boundaries"] = documents.boundaries.astype("<u8")
+    return columns
+
+
+def edges_of(mask: Bools) -> Ints:
+    """The start and the end of each run of scored positions, in turn."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False))
+
+
+def is_terminated(documents: Documents, contents: Contents) -> bool:
+    """Whether every document that has tokens ends in the end token."""
+    ends = documents.offsets[1:]
+    return contents.eos_id is not None and bool(np.all(documents.values[ends[ends > 0] - 1] == contents.eos_id))
+
+
+def _store(folder: Path, suffix: str, chunks: Sequence[Any]) -> StoredFile:
+    digest = _hash(chunks)
+    file = StoredFile(f"shards/{digest}.{suffix}", sum(memoryview(chunk).nbytes for chunk in chunks), digest)
+    write_atomically(folder / file.name, chunks)
+    return file
+
+
+def _hash(chunks: Sequence[Any]) -> str:
+    hasher = xxhash.xxh3_128()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _npy(array: Array) -> list[Any]:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+    return [header.getvalue(), array.reshape(-1).view(np.uint8)]
+
+
+def _arrow(table: Any) -> Any:
+    import pyarrow as pa
+
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table.unify_dictionaries().combine_chunks())
+    return sink.getvalue()
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

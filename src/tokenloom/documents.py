@@ -1,0 +1,85 @@
+"""Encoded documents in memory: what records produce, and what shards and stream buffers are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from tokenloom.arrays import Array, Bools, Ints, offsets_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the documents of a corpus hold. Corpora can be joined or mixed only where this agrees."""
+
+    dtype: str
+    """The stored type of a value, by name: "uint16" or "uint32" for ids, a float type for vectors."""
+    vocab_size: int | None = None
+    pad_id: int | None = None
+    eos_id: int | None = None
+    vocabulary: str | None = None
+    """The tokenizer's `vocabulary_digest`, where the tokenizer is known."""
+    kind: Literal["tokens", "pairs", "vectors"] = "tokens"
+    """A document of "pairs" is the chosen ids and then the rejected ones."""
+    width: int | None = None
+    """The numbers in one vector."""
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Documents laid end to end: document i is `values[offsets[i] : offsets[i + 1]]`, and `offsets[0]` is 0."""
+
+    values: Array
+    """Ids, or vectors as rows."""
+    offsets: Ints
+    loss_mask: Bools | None = None
+    """Whether each value is scored. None scores all."""
+    boundaries: Ints | None = None
+    """For documents with two sides (chosen and rejected, source and target), the length of the first."""
+    table: pa.Table | None = None
+    """A row for each document: `file`, `line` and the user's fields."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def slice(self, start: int, stop: int) -> Documents:
+        """Documents `start` to `stop`, without copying their values."""
+        first, last = self.offsets[start], self.offsets[stop]
+        return Documents(
+            self.values[first:last],
+            self.offsets[start : stop + 1] - first,
+            None if self.loss_mask is None else self.loss_mask[first:last],
+            None if self.boundaries is None else self.boundaries[start:stop],
+            None if self.table is None else self.table.slice(start, stop - start),
+        )
+
+    @staticmethod
+    def join(parts: Sequence[Documents]) -> Documents:
+        """One or more parts, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        masks = []
+        if any(part.loss_mask is not None for part in parts):
+            masks = [np.ones(len(part.values), bool) if part.loss_mask is None else part.loss_mask for part in parts]
+        boundaries = [part.boundaries for part in parts if part.boundaries is not None]
+        tables = [part.table for part in parts if part.table is not None]
+        return Documents(
+            np.concatenate([part.values for part in parts]),
+            offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
+            np.concatenate(masks) if masks else None,
+            np.concatenate(boundaries) if boundaries else None,
+            join_tables(tables) if tables else None,
+        )
+
+
+def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
+    """Stack metadata tables. A column that some lack is null there, and narrower types widen."""
+    import pyarrow as pa
+
+    return pa.concat_tables(tables, promote_options="permissive")

@@ -1,0 +1,1 @@
+"""One module a layout: integers in, spans out."""

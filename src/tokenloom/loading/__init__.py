@@ -1,0 +1,1 @@
+"""From spans to batches: plans, positions, filling and the loader."""

@@ -1,0 +1,40 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import orjson
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """A function from a name to the path of real data kept beside the checkout. Skips the test where it is absent."""
+
+    def locate(name):
+        if not (SHARED / name).exists():
+            pytest.skip(f"the test data {name} is not beside the checkout")
+        return SHARED / name
+
+    return locate
+
+
+@pytest.fixture(scope="session")
+def cases(shared):
+    """A function from a name to its expected outputs."""
+    return lambda name: orjson.loads(shared(f"vectors/{name}.json").read_bytes())["cases"]
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """A function that runs the command line in a process of its own."""
+
+    def run(*arguments, check=True, **options):
+        command = [sys.executable, "-m", "tokenloom", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+        assert "Traceback" not in result.stderr, result.stderr
+        assert not check or result.returncode == 0, result.stderr
+        return result
+
+    return run
