@@ -1,0 +1,127 @@
+"""One input file, local or remote: what it is, and whether it has changed."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import xxhash
+
+from tokenloom.errors import ConfigError, InputError, TokenloomError
+from tokenloom.sources.types import BATCH_BYTES
+
+FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".jsonlines": "json",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+
+_VERSION_KEYS = {"etag", "versionid", "generation", "md5hash", "content-md5", "digest", "blob_id", "mtime"}
+_VERSION_KEYS |= {"lastmodified", "last-modified", "last_modified", "updated", "created"}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file to be read."""
+
+    path: str
+    """As shown to users."""
+    location: str
+    """The absolute path or the URL, which means the same in every process."""
+    size: int
+    format: str
+    """One of "text", "json" (lines or an array), "parquet", "csv" and "tsv"."""
+    compression: str | None
+    stamp: str
+    """Changes whenever the content does. Where a store gives no version, it is never the same twice."""
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """The bytes as stored."""
+        with reporting(self.path):
+            if is_url(self.location):
+                store, name = store_of(self.location)
+                stream = store.open(name, "rb")
+            else:
+                stream = open(self.location, "rb")  # noqa: SIM115
+            with stream:
+                yield stream
+
+    def content_hash(self) -> str:
+        """A hash of the bytes as stored."""
+        digest = xxhash.xxh3_128()
+        with self.open() as stream:
+            while data := stream.read(BATCH_BYTES):
+                digest.update(data)
+        return digest.hexdigest()
+
+
+def local_file(path: str, status: os.stat_result) -> InputFile:
+    """Describe a file on this machine."""
+    stamp = f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
+    return _described(path, os.path.join(os.getcwd(), path), status.st_size, stamp)
+
+
+def remote_file(url: str, info: Mapping[str, Any]) -> InputFile:
+    """Describe a file from what its store says of it."""
+    if info.get("size") is None:
+        raise InputError("The server does not say how long this file is. Download it and give its path.", url)
+    versions = [f"{key}={info[key]}" for key in sorted(info) if key.lower() in _VERSION_KEYS and info[key]]
+    stamp = "-".join([str(info["size"]), *(versions or [os.urandom(8).hex()])])
+    return _described(without_query(url), url, info["size"], stamp)
+
+
+def is_url(path: str) -> bool:
+    """Whether `path` names a file through a protocol."""
+    protocol, separator, _ = path.partition("://")
+    return bool(separator) and protocol.replace("::", "").replace("+", "").isalnum()
+
+
+def without_query(url: str) -> str:
+    """A web address less its query, which hides the extension and often holds a signature."""
+    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+
+
+def store_of(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the name there."""
+    try:
+        from fsspec.core import url_to_fs
+
+        store, name = url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        remedy = "URLs need fsspec and its package for the protocol, such as s3fs, gcsfs or aiohttp."
+        raise ConfigError(f"{without_query(url)} cannot be opened: {error}. {remedy}") from error
+    return store, name
+
+
+def extensions_of(path: str) -> tuple[str, str]:
+    """The extensions that give the format and the compression, in lower case. Either may be empty."""
+    stem, last = os.path.splitext(path.lower())
+    return (os.path.splitext(stem)[1], last) if last in COMPRESSIONS else (last, "")
+
+
+@contextmanager
+def reporting(path: str) -> Iterator[None]:
+    """Report a failure of the disk or the store as an InputError. Each store has exceptions of its own."""
+    try:
+        yield
+    except TokenloomError:
+        raise
+    except Exception as error:
+        if not isinstance(error, OSError) and not is_url(path):
+            raise
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise InputError(f"This cannot be read ({cause}). Check the name and your access to it.", path) from error
+
+
+def _described(path: str, location: str, size: int, stamp: str) -> InputFile:
+    inner, outer = extensions_of(path)
+    return InputFile(path, location, size, FORMATS.get(inner, "text"), COMPRESSIONS.get(outer), stamp)

@@ -1,0 +1,151 @@
+"""What readers are asked for, and what they give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.checks import require_choice
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tokenloom.sources.files import InputFile
+
+ITERABLE = "<iterable>"
+"""The `file` of records that come from no file."""
+
+BATCH_BYTES = 1 << 20
+MAX_RECORD_BYTES = 1 << 30
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a record type asks of the input."""
+
+    fields: tuple[str, ...] | None = None
+    """The top-level or dotted names that are used if present, or None for all. Records may hold others too."""
+    text_field: str = "text"
+    """The key under which text files and plain strings appear."""
+    split: str = "file"
+    """What one record of a text file is: the "file", a "line" or a "paragraph"."""
+    keep_blank: bool = False
+    """Whether a blank line, or a blank file, of text is a record."""
+
+    def __post_init__(self) -> None:
+        require_choice("split", self.split, ("file", "line", "paragraph"))
+
+    def needed(self, columns: Sequence[str]) -> list[str]:
+        """The columns that hold the fields. All of them if none does, so that an error can list them."""
+        fields = self.fields or ()
+        chosen = [name for name in columns if any(f"{field}.".startswith(f"{name}.") for field in fields)]
+        return chosen or list(columns)
+
+
+class Bad(NamedTuple):
+    """A record that could not be parsed. `reason` is a short name to count it under."""
+
+    line: int
+    reason: str
+    message: str
+
+
+class Unreadable(Exception):
+    """A fault past which a file cannot be read. It reaches the caller as the file's last bad record."""
+
+    def __init__(self, message: str, line: int = 1) -> None:
+        self.bad = Bad(line, "unreadable_file", message)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a file that can be read on its own, any number of times."""
+
+    file: InputFile
+    start: int
+    stop: int
+    """Bytes, or the row groups of a Parquet file."""
+    first_line: int
+    size: int
+    """The bytes of the file that this piece stands for. A file's pieces add up to its size."""
+    serial: bool = False
+    """Whether it could not be cut down to size, so that only `blocks` can share it among workers."""
+
+
+class RecordBatch:
+    """About a megabyte of records from one file."""
+
+    def __init__(
+        self,
+        file: str,
+        lines: Ints | Sequence[int],
+        records: list[Record] | None = None,
+        bad: Sequence[Bad] = (),
+        *,
+        arrow: pa.RecordBatch | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.file = file
+        self.lines: Ints = np.asarray(lines, np.int64)
+        """The line or row, from 1, on which each record starts."""
+        self.bad = list(bad)
+        """What could not be parsed, in order. These have no place in `lines` and `records`."""
+        self.arrow = arrow
+        """The same records as columns, for Parquet, CSV and Arrow data."""
+        self.columns = columns
+        """The names of all of a table's columns, those that were not read included."""
+        self.consumed = 0
+        """The bytes of the file, as stored, that were used up. It is 0 for an iterable."""
+        self._records = records
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def records(self) -> list[Record]:
+        """The records as dicts, which for Arrow data are made on first use."""
+        if self._records is None:
+            self._records = [] if self.arrow is None else self.arrow.to_pylist()
+        return self._records
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A batch before the costly part of reading it: `parse(raw, reading)` does that, in any process."""
+
+    parse: Callable[[Raw, Reading], RecordBatch]
+    file: str
+    first_line: int
+    data: Any
+    size: int
+    """Its bytes in memory, roughly."""
+    consumed: int = 0
+    bad: Sequence[Bad] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    """A few megabytes of whole records, unparsed, to hand to a worker."""
+
+    parts: tuple[Raw, ...]
+
+    @property
+    def file(self) -> str:
+        """The file that it came from."""
+        return self.parts[0].file
+
+    @property
+    def first_line(self) -> int:
+        """The line or row on which it starts."""
+        return self.parts[0].first_line
+
+    @property
+    def size(self) -> int:
+        """The bytes of the file, as stored, that it stands for."""
+        return sum(part.consumed for part in self.parts)

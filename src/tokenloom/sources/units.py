@@ -1,0 +1,128 @@
+"""Cuts files into units of work, and reads those."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tokenloom.sources import iterables, json_records, tables, text
+from tokenloom.sources.content import Content, count_lines, head_fault
+from tokenloom.sources.files import InputFile
+from tokenloom.sources.types import BATCH_BYTES, Block, Piece, Raw, Reading, RecordBatch, Unreadable
+
+MIN_PIECE_BYTES = 4 << 20
+MAX_PIECE_BYTES = 256 << 20
+MAX_BLOCK_BYTES = 32 << 20
+
+
+def cut(file: InputFile, reading: Reading) -> list[Piece]:
+    """One or more pieces, which depend on the file and the reading alone. Their lines are counted on the way."""
+    return list(iter_pieces(file, reading))
+
+
+def iter_pieces(file: InputFile, reading: Reading) -> Iterator[Piece]:
+    """The pieces that `cut` lists, each as soon as it is known."""
+    target = _piece_bytes(file.size)
+    if file.format == "parquet":
+        from tokenloom.sources import parquet
+
+        yield from parquet.cut(file, reading, target)
+    elif file.format == "text" and reading.split == "file":
+        yield Piece(file, 0, file.size, 1, file.size)
+    elif file.compression:
+        yield Piece(file, 0, file.size, 1, file.size, serial=file.size > target // 4)
+    elif file.size <= target or not _has_ranges(file):
+        yield Piece(file, 0, file.size, 1, file.size, serial=file.size > target)
+    else:
+        yield from _ranges(file, target, paragraphs=file.format == "text" and reading.split == "paragraph")
+
+
+def blocks(source: Piece | Iterable[Any], reading: Reading) -> Iterator[Block]:
+    """A piece or an iterable as blocks, in order. The same input always gives the same blocks."""
+    limit = min(_piece_bytes(source.size if isinstance(source, Piece) else 0), MAX_BLOCK_BYTES)
+    parts: list[Raw] = []
+    size = 0
+    for part in _parts(source, reading):
+        if size >= limit and part.size:
+            yield Block(tuple(parts))
+            parts, size = [], 0
+        parts.append(part)
+        size += part.size
+    if parts:
+        yield Block(tuple(parts))
+
+
+def read(source: Piece | Block | Iterable[Any], reading: Reading) -> Iterator[RecordBatch]:
+    """The records of a piece, a block or an iterable. A batch may hold none, and only `bad` or `consumed`."""
+    for part in source.parts if isinstance(source, Block) else _parts(source, reading):
+        batch = part.parse(part, reading)
+        batch.bad = sorted([*batch.bad, *part.bad])
+        batch.consumed = part.consumed
+        yield batch
+
+
+def _piece_bytes(file_size: int) -> int:
+    """A power of two that gives a large file 64 to 128 pieces."""
+    return min(max(MIN_PIECE_BYTES, 1 << (file_size >> 7).bit_length()), MAX_PIECE_BYTES)
+
+
+def _has_ranges(file: InputFile) -> bool:
+    if file.format not in ("text", "json"):
+        return False
+    with file.open() as stream:
+        content = Content(stream, Piece(file, 0, file.size, 1, file.size))
+    return not head_fault(content.head, True) and (file.format == "text" or json_records.shape(content.head) == "lines")
+
+
+def _ranges(file: InputFile, target: int, paragraphs: bool) -> Iterator[Piece]:
+    start, line = 0, 1
+    with file.open() as stream:
+        while start < file.size:
+            if file.size - start < target * 3 // 2:
+                yield Piece(file, start, file.size, line, file.size - start)
+                return
+            count = sum(count_lines(stream.read(min(BATCH_BYTES, left))) for left in range(target, 0, -BATCH_BYTES))
+            whole = False
+            while data := stream.readline(BATCH_BYTES):
+                ended = data.endswith(b"\n")
+                count += ended
+                if ended and (not paragraphs or (whole and data.isspace())):
+                    break
+                whole = ended
+            stop = min(stream.tell(), file.size) if data else file.size
+            yield Piece(file, start, stop, line, stop - start)
+            start, line = stop, line + count
+
+
+def _parts(source: Piece | Iterable[Any], reading: Reading) -> Iterator[Raw]:
+    if not isinstance(source, Piece):
+        yield from iterables.parts(source, reading)
+        return
+    left, line = source.size, source.first_line
+    nothing = Raw(_no_records, source.file.path, line, None, 0)
+    with source.file.open() as stream:
+        try:
+            for part in _file_parts(stream, source, reading):
+                yield part
+                left -= part.consumed
+        except Unreadable as fault:
+            yield replace(nothing, first_line=fault.bad.line, consumed=left, bad=[fault.bad])
+        else:
+            if left:
+                yield replace(nothing, consumed=left)
+
+
+def _file_parts(stream: Any, piece: Piece, reading: Reading) -> Iterator[Raw]:
+    if piece.file.format == "parquet":
+        from tokenloom.sources import parquet
+
+        return parquet.parts(stream, piece, reading)
+    content = Content(stream, piece)
+    by_line = piece.file.format != "text" or reading.split != "file"
+    if piece.start == 0 and (fault := head_fault(content.head, by_line)):
+        raise Unreadable(fault)
+    reader = {"text": text.parts, "json": json_records.parts}.get(piece.file.format, tables.parts)
+    return reader(content, reading)
+
+
+def _no_records(raw: Raw, reading: Reading) -> RecordBatch:
+    return RecordBatch(raw.file, [], [])
