@@ -129,6 +129,11 @@ class Raw:
     bad: Sequence[Bad] = ()
 
 
+def no_records(raw: Raw, reading: Reading) -> RecordBatch:
+    """The parser of a part that only reports a fault, or progress."""
+    return RecordBatch(raw.file, [], [])
+
+
 @dataclass(frozen=True)
 class Block:
     """A few megabytes of whole records, unparsed, to hand to a worker."""

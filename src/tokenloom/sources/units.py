@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom.sources import iterables, json_records, tables, text
 from tokenloom.sources.content import Content, count_lines, head_fault
 from tokenloom.sources.files import InputFile
-from tokenloom.sources.types import BATCH_BYTES, Block, Piece, Raw, Reading, RecordBatch, Unreadable
+from tokenloom.sources.types import BATCH_BYTES, Block, Piece, Raw, Reading, RecordBatch, Unreadable, no_records
 
 MIN_PIECE_BYTES = 4 << 20
 MAX_PIECE_BYTES = 256 << 20
@@ -98,7 +98,7 @@ def _parts(source: Piece | Iterable[Any], reading: Reading) -> Iterator[Raw]:
         yield from iterables.parts(source, reading)
         return
     left, line = source.size, source.first_line
-    nothing = Raw(_no_records, source.file.path, line, None, 0)
+    nothing = Raw(no_records, source.file.path, line, None, 0)
     with source.file.open() as stream:
         try:
             for part in _file_parts(stream, source, reading):
@@ -122,7 +122,3 @@ def _file_parts(stream: Any, piece: Piece, reading: Reading) -> Iterator[Raw]:
         raise Unreadable(fault)
     reader = {"text": text.parts, "json": json_records.parts}.get(piece.file.format, tables.parts)
     return reader(content, reading)
-
-
-def _no_records(raw: Raw, reading: Reading) -> RecordBatch:
-    return RecordBatch(raw.file, [], [])

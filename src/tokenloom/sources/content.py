@@ -1,0 +1,188 @@
+"""The bytes of a piece: decompressed, without a byte-order mark, and with their lines counted."""
+
+import bz2
+import codecs
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tokenloom.errors import InputError
+from tokenloom.sources.types import BATCH_BYTES, MAX_RECORD_BYTES, Bad, Piece, Raw, Reading, RecordBatch, Unreadable
+
+_SIGNATURES = {
+    b"\x1f\x8b": "This is gzip data. Add .gz to its name.",
+    b"\x28\xb5\x2f\xfd": "This is zstd data. Add .zst to its name.",
+    b"\xfd7zXZ\0": "This is xz data. Add .xz to its name.",
+    b"BZh91AY&SY": "This is bzip2 data. Add .bz2 to its name.",
+    b"PAR1\x15": "This is a Parquet file. End its name in .parquet.",
+    b"PK\x03\x04": "This is a zip archive or a workbook. Unpack it, or export it as CSV.",
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "This is UTF-16 or UTF-32 text. Save it as UTF-8."),
+}
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: zlib.decompressobj(31),
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
+_STEP = 1 << 16
+
+
+class Content:
+    """Reads a piece from front to back. Where compressed data is damaged, what came before is given first."""
+
+    def __init__(self, stream: BinaryIO, piece: Piece) -> None:
+        self.file = piece.file
+        self.whole = piece.size == piece.file.size
+        self.line = piece.first_line
+        """The line on which the next read starts."""
+        self._stored = _Range(stream, piece)
+        self._chunks = _decompressed(self._stored, piece.file.compression)
+        self._damage: str | None = None
+        self._reported = 0
+        self._ahead = b""
+        self._fill(BATCH_BYTES)
+        if piece.start == 0:
+            self._ahead = self._ahead.removeprefix(codecs.BOM_UTF8)
+        self.head = self._ahead[:_STEP]
+        """The first bytes, to judge the file by."""
+
+    def read(self, held: int = 0) -> bytes:
+        """The next bytes, or none at the end.
+
+        `held` is the size of the unfinished record that the caller holds. At least as much again is read, so that
+        searching a long record anew after each read takes linear time.
+        """
+        self._fill(self._wanted(held))
+        return self._take(len(self._ahead))
+
+    def read_lines(self, held: int = 0) -> bytes:
+        """As `read`, but whole lines."""
+        self._fill(self._wanted(held))
+        while not (end := self._ahead.rfind(b"\n") + 1):
+            if not self._fill(len(self._ahead) + self._wanted(len(self._ahead))):
+                return self._take(0 if self._damage else len(self._ahead))
+        return self._take(end)
+
+    def raw(
+        self, parse: Callable[[Raw, Reading], RecordBatch], line: int, data: Any, size: int, bad: Sequence[Bad] = ()
+    ) -> Raw:
+        """A part that answers for the stored bytes read since the last one."""
+        consumed, self._reported = self._stored.used - self._reported, self._stored.used
+        return Raw(parse, self.file.path, line, data, size, consumed, bad)
+
+    def _wanted(self, held: int) -> int:
+        if held > MAX_RECORD_BYTES:
+            limit = f"{MAX_RECORD_BYTES >> 20:,} MiB"
+            raise Unreadable(f"A record that reaches this line is longer than {limit}. Split it up.", self.line)
+        return max(BATCH_BYTES // 2, min(held, MAX_RECORD_BYTES + 1 - held))
+
+    def _fill(self, size: int) -> bool:
+        """Read ahead until `size` bytes wait, and say whether any were added."""
+        chunks, before = [self._ahead], len(self._ahead)
+        total = before
+        try:
+            while total < size and (chunk := next(self._chunks, None)) is not None:
+                chunks.append(chunk)
+                total += len(chunk)
+        except Unreadable as fault:
+            self._damage = fault.bad.message
+        self._ahead = b"".join(chunks)
+        return total > before
+
+    def _take(self, size: int) -> bytes:
+        if not size and self._damage:
+            raise Unreadable(self._damage, self.line)
+        data, self._ahead = self._ahead[:size], self._ahead[size:]
+        self.line += count_lines(data)
+        return data
+
+
+def count_lines(data: bytes) -> int:
+    """The line feeds in `data`, counted several times faster than by `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def head_fault(head: bytes, by_line: bool) -> str | None:
+    """Why a file that starts so is not text that can be read, if it is not."""
+    for signature, message in _SIGNATURES.items():
+        if head.startswith(signature):
+            return message
+    if b"\0" in head[:1024]:
+        return "This is binary data or UTF-16 text: it holds zero bytes. Leave it out, or save it as UTF-8."
+    if by_line and b"\n" not in head and b"\r" in head[:-1]:
+        return "The lines of this file end in a carriage return alone. Save it with LF or CRLF line ends."
+    return None
+
+
+def bad_bytes(line: int, data: bytes) -> Bad | None:
+    """The first thing in `data`, which starts on `line`, that is not UTF-8."""
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        line += data.count(b"\n", 0, error.start)
+        return Bad(line, "bad_utf8", f"The byte {data[error.start]:#04x} is not UTF-8. Save the file as UTF-8.")
+    return None
+
+
+class _Range(io.RawIOBase):
+    """The stored bytes of a piece, all of which must be there."""
+
+    def __init__(self, stream: BinaryIO, piece: Piece) -> None:
+        self._stream, self._path, self._size = stream, piece.file.path, piece.stop - piece.start
+        self.used = 0
+        if piece.start:
+            stream.seek(piece.start)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        size = min(size, self._size - self.used)
+        data = self._stream.read(size) if size else b""
+        if size and not data:
+            raise InputError("The file became shorter while it was read. Run again once it is finished.", self._path)
+        self.used += len(data)
+        return data
+
+
+def _decompressed(stored: _Range, compression: str | None) -> Iterator[bytes]:
+    if compression is None:
+        yield from iter(lambda: stored.read(BATCH_BYTES), b"")
+        return
+    try:
+        yield from _zstd(stored) if compression == "zstd" else _members(stored, _DECOMPRESSORS[compression])
+        if not stored.used:
+            raise EOFError("the file is empty")
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if (type(error) is not OSError and isinstance(error, OSError)) or getattr(error, "errno", None):
+            raise  # The disk or the network failed, and another try may work.
+        raise Unreadable(
+            f"The {compression} data is cut short or damaged ({error}), so nothing from here on can be read. "
+            f"Fetch the file again, or rename it if it is not {compression} data."
+        ) from error
+
+
+def _zstd(stored: _Range) -> Iterator[bytes]:
+    import pyarrow as pa
+
+    with pa.CompressedInputStream(pa.PythonFile(stored, "r"), "zstd") as stream:
+        yield from iter(lambda: stream.read(_STEP), b"")
+
+
+def _members(stored: _Range, start_member: Callable[[], Any]) -> Iterator[bytes]:
+    """Streams laid end to end. `bz2.open` and `lzma.open` would take a damaged later one for the end of the file."""
+    data = b""
+    while data := data or stored.read(_STEP):
+        if not (data := data.lstrip(b"\0")):
+            continue
+        member = start_member()
+        while not member.eof:
+            chunk = member.decompress(data, BATCH_BYTES)
+            yield chunk
+            data = getattr(member, "unconsumed_tail", b"")
+            if len(chunk) < BATCH_BYTES and not member.eof and not (data := data or stored.read(_STEP)):
+                raise EOFError("it ends too soon")
+        data = member.unused_data

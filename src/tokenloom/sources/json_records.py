@@ -1,0 +1,156 @@
+"""JSON records: one a line, the elements of an array, or indented objects one after another."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import orjson
+
+from tokenloom.arrays import Ints
+from tokenloom.sources.content import Content, bad_bytes
+from tokenloom.sources.types import Bad, Raw, Reading, Record, RecordBatch, Unreadable
+
+_OPEN_OBJECT = re.compile(rb'\s*\{(?:[^\n]*[\[{])?[ \t\r]*\n|\s*\{[^\n]*,[ \t\r]*\n\s*"')
+_MARKS = bytes(byte in b'"[]{},\n' for byte in range(256))
+_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def shape(head: bytes) -> Literal["lines", "array", "objects"]:
+    """How a file that starts so holds its records. Its extension is no guide."""
+    if head.lstrip().startswith(b"["):
+        return "array"
+    return "objects" if _OPEN_OBJECT.match(head) else "lines"
+
+
+def parts(content: Content, reading: Reading) -> Iterator[Raw]:
+    """Runs of whole records."""
+    kind = shape(content.head) if content.whole else "lines"
+    if kind != "lines":
+        yield from _values(content, in_array=kind == "array")
+        return
+    line = content.line
+    while data := content.read_lines():
+        yield content.raw(_parse_lines, line, data, len(data))
+        line = content.line
+
+
+def _values(content: Content, in_array: bool) -> Iterator[Raw]:
+    """Find where values end, from quotes and brackets alone, and leave parsing them to the workers."""
+    line, held, closed = content.line, b"", False
+    if in_array:
+        before, _, held = content.read().partition(b"[")
+        line += before.count(b"\n")
+    data = held or content.read()
+    held = b""
+    while data:
+        held += data
+        ends, newlines, closed, broken = _scan(held, in_array)
+        if len(ends):
+            # In an array, the comma or bracket after a value belongs to neither neighbour.
+            stops = ends.tolist()
+            starts = [0, *(end + in_array for end in stops)]
+            values = [held[start:stop].lstrip() for start, stop in zip(starts, stops, strict=False)]
+            lines = line + np.searchsorted(newlines, ends - [len(value) for value in values])
+            yield content.raw(_parse_values, int(lines[0]), (values, lines), starts[-1])
+            line += int(np.searchsorted(newlines, starts[-1]))
+            held = held[starts[-1] :]
+        if broken or closed:
+            break
+        data = content.read(len(held))
+    while closed and not held.strip() and (data := content.read()):
+        line, held = line + held.count(b"\n"), data
+    line += held.count(b"\n", 0, len(held) - len(held.lstrip()))
+    if closed and held.strip():
+        raise Unreadable("More follows the end of the JSON array. Give one array, or one object a line.", line)
+    if held.strip() or (in_array and not closed):
+        cause = "has a quote or bracket out of place" if data else "never ends: the file may be cut short"
+        raise Unreadable(f"The JSON that starts here {cause}. Nothing after it can be read; mend the file.", line)
+
+
+def _scan(data: bytes, in_array: bool) -> tuple[Ints, Ints, bool, bool]:
+    """Where values end, where lines end, whether the array closes, and whether the structure breaks after those."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    places = np.flatnonzero(np.frombuffer(data.translate(_MARKS), np.bool_))
+    marks = np.frombuffer(data, np.uint8)[places]
+    quoted = np.logical_xor.accumulate(marks == ord('"'))
+    change = _DEPTH_CHANGE[marks] * ~quoted
+    depth = np.cumsum(change, dtype=np.int32)
+    newline = marks == ord("\n")
+    faults = np.flatnonzero((depth < 0) | (quoted & newline))
+    stop = int(faults[0]) if len(faults) else len(marks)
+    closed = in_array and stop < len(marks) and bool(marks[stop] == ord("]"))
+    ending = (depth == 0) & ((marks == ord(",")) & ~quoted if in_array else change < 0)
+    ending[stop:] = False
+    ending[stop : stop + closed] = True
+    return places[ending] + (not in_array), places[newline], closed, stop < len(marks) and not closed
+
+
+def _parse_lines(raw: Raw, reading: Reading) -> RecordBatch:
+    values = io.BytesIO(raw.data).readlines()
+    return _batch(raw.file, values, np.arange(raw.first_line, raw.first_line + len(values)), reading)
+
+
+def _parse_values(raw: Raw, reading: Reading) -> RecordBatch:
+    values, lines = raw.data
+    return _batch(raw.file, values, lines, reading)
+
+
+def _batch(file: str, values: Sequence[bytes], lines: Ints, reading: Reading) -> RecordBatch:
+    try:
+        records = list(map(orjson.loads, values))
+        if set(map(type, records)) == {dict}:
+            return RecordBatch(file, lines, records)
+    except orjson.JSONDecodeError:
+        pass
+    kept, records, bad = [], [], []
+    for line, value in zip(lines.tolist(), values, strict=True):
+        # Files that were joined with `cat` keep each one's byte-order mark.
+        value = value.removeprefix(codecs.BOM_UTF8)
+        if not value or value.isspace():
+            continue
+        record = _record(value, line, reading)
+        if isinstance(record, Bad):
+            bad.append(record)
+        else:
+            kept.append(line)
+            records.append(record)
+    return RecordBatch(file, kept, records, bad)
+
+
+def _record(value: bytes, line: int, reading: Reading) -> Record | Bad:
+    try:
+        parsed = orjson.loads(value)
+    except orjson.JSONDecodeError as error:
+        parsed = bad_bytes(line, value) or _second_opinion(value.decode(), line, error)
+    if isinstance(parsed, dict | Bad):
+        return parsed
+    if isinstance(parsed, str):
+        return {reading.text_field: parsed}
+    example = f'{{"{reading.text_field}": ...}}'
+    return Bad(line, "not_a_record", f"{value.strip().decode()[:40]!r} is no object or string. Write it as {example}.")
+
+
+def _second_opinion(text: str, line: int, refusal: orjson.JSONDecodeError) -> Any:
+    """Python's own parser reads the NaN that it writes, and tells the faults apart."""
+    too_deep = Bad(line, "too_deep", "This record nests more than 1,024 levels deep. Flatten it.")
+    if "depth" in refusal.msg or "recursion" in refusal.msg:
+        return too_deep
+    try:
+        parsed = json.loads(text)
+        json.dumps(parsed, ensure_ascii=False).encode()
+    except RecursionError:
+        return too_deep
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        return Bad(line, "lone_surrogate", f"{half} is half of a surrogate pair, and no character. Remove it.")
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and "{" in text[error.pos :][:3]:
+            return Bad(line, "bad_json", "Two records stand together here. Give each a line of its own.")
+        near = text[max(refusal.pos - 20, 0) : refusal.pos + 20].strip()
+        return Bad(line, "bad_json", f"This record is not valid JSON ({refusal.msg}, near {near!r}). Mend it.")
+    return parsed

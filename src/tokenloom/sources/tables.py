@@ -1,0 +1,188 @@
+"""CSV and TSV files. Every cell is text.
+
+Arrow's reader is fast, but reports no lines and lets a stray quote swallow the rows after it. So the rows are found
+and checked here, and Arrow is given only those that it cannot misread.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.sources.columns import checked_batch
+from tokenloom.sources.content import Content, bad_bytes
+from tokenloom.sources.types import Bad, Raw, Reading, RecordBatch, Unreadable
+
+_QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
+_HEADER_SEARCH_LINES = 30
+
+
+@dataclass(frozen=True)
+class _Header:
+    names: tuple[str, ...]
+    separator: str
+    text: bytes
+    """The line as written."""
+
+
+def parts(content: Content, reading: Reading) -> Iterator[Raw]:
+    """Runs of whole rows."""
+    data = b""
+    while not data.strip():
+        line = content.line
+        if not (data := _more(content, 0)):
+            return
+    top = data.split(b"\n", _HEADER_SEARCH_LINES)
+    index, header = _find_header(top[:_HEADER_SEARCH_LINES], line, content.file.format, reading)
+    rows = _Rows(header, line + index + 1)
+    held, ended = b"\n".join(top[index + 1 :]), False
+    while True:
+        first_line = rows.line
+        kept, lines, bad, used = rows.split(held, ended)
+        if kept or bad:
+            yield content.raw(_parse, first_line, (header, b"".join([b"\n", *kept]), lines), used, bad)
+        if ended:
+            return
+        data = _more(content, len(held) - used)
+        held, ended = held[used:] + data, not data
+
+
+def _more(content: Content, held: int) -> bytes:
+    data = content.read_lines(held)
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n")
+    return data if not data or data.endswith(b"\n") else data + b"\n"
+
+
+def _find_header(top: list[bytes], line: int, format: str, reading: Reading) -> tuple[int, _Header]:
+    """The first line that names a needed field, or else the first as wide as most, under the best separator."""
+    wanted = {_folded(field): field for field in reading.fields or (reading.text_field,)}
+    choices = []
+    for rank, separator in enumerate("\t,;|" if format == "tsv" else ",;\t|"):
+        rows = [_cells(text, separator) for text in top]
+        filled = [sum(map(bool, row)) for row in rows]
+        usual = Counter(len(row) for row, count in zip(rows, filled, strict=True) if count).most_common(1)
+        for index, row in enumerate(rows):
+            named = len(wanted.keys() & map(_folded, row))
+            # A title is narrower than the header. Were rows as full passed over, they could be data.
+            below_title = max(filled[:index], default=0) < max(filled[index], 2)
+            if filled[index] and below_title and (named or usual[0][0] == len(row)):
+                plain = filled[index] < 2
+                choices.append(((not named, plain and not named, index, -filled[index], rank), index, separator, row))
+    if not choices:
+        raise Unreadable("No header was found. Put the columns' names on the first line.", line)
+    _, index, separator, names = min(choices)
+    if fault := bad_bytes(line + index, top[index]):
+        raise Unreadable(fault.message, fault.line)
+    names = [name if wanted.get(_folded(name)) in names else wanted.get(_folded(name), name) for name in names]
+    for name in filter(None, reading.needed(names)):
+        if names.count(name) > 1:
+            raise Unreadable(f"The header has two columns named {name!r}. Rename one.", line + index)
+    return index, _Header(tuple(names), separator, top[index] + b"\n")
+
+
+def _cells(text: bytes, separator: str) -> list[str]:
+    try:
+        row = next(csv.reader([text[:100_000].decode(errors="replace")], delimiter=separator), [])
+    except csv.Error:
+        return []
+    return [cell.strip() for cell in row]
+
+
+def _folded(name: str) -> str:
+    return re.sub("[ _-]", "", name.casefold())
+
+
+class _Rows:
+    """Finds the rows below a header, and keeps count of lines."""
+
+    def __init__(self, header: _Header, line: int) -> None:
+        self.line, self._header, self._width = line, header, len(header.names)
+        self._separator = header.separator.encode()
+        mark = re.escape(self._separator)
+        cell = rb'(?:%s|(?!")[^%s\r\n]*+)' % (_QUOTED, mark)
+        blank = rb'(?![ \t%s]*+\n|""(?:%s"")++\n)' % (mark, mark)
+        self._good = re.compile(rb"%s%s(?:%s%s){%d}+\n" % (blank, cell, mark, cell, self._width - 1))
+        self._any = re.compile(rb"%s(?:%s%s)*+\n" % (cell, mark, cell))
+        self._open = re.compile(rb'(?:%s%s)*+"[^"]*+(?:""[^"]*+)*+\Z' % (cell, mark))
+        self._quoted = re.compile(_QUOTED)
+
+    def split(self, data: bytes, ended: bool) -> tuple[list[bytes], list[int], list[Bad], int]:
+        """The good rows of `data`, their lines, the bad ones, and the bytes used. A quoted cell may go on after it."""
+        kept: list[bytes] = []
+        lines: list[int] = []
+        bad: list[Bad] = []
+        start, line, good = 0, self.line, self._good.match
+        repeated = self._header.text if self._width > 1 else None
+        while start < len(data):
+            if match := good(data, start):
+                row = match.group()
+                count = row.count(b"\n")
+                if count > 1 and self._separator == b"\t" and self._may_be_several(row):
+                    message = (
+                        f"The quotes on lines {line} and {line + count - 1} may be text in separate rows, or enclose "
+                        "one cell. Quote the cells that hold a quote, or save the file as CSV or JSON Lines."
+                    )
+                    bad.extend(Bad(line + offset, "ambiguous_quotes", message) for offset in range(count))
+                elif row != repeated:
+                    kept.append(row)
+                    lines.append(line)
+            elif not ended and self._open.match(data, start):
+                break
+            else:
+                row, outcome = self._irregular(data, start, line)
+                count = row.count(b"\n")
+                if isinstance(outcome, Bad):
+                    bad.append(outcome)
+                elif outcome:
+                    kept.append(outcome)
+                    lines.append(line)
+            start += len(row)
+            line += count
+        self.line = line
+        return kept, lines, bad, start
+
+    def _may_be_several(self, row: bytes) -> bool:
+        lines = row.split(b"\n")
+        return lines[0].count(b"\t") == lines[-2].count(b"\t") == self._width - 1
+
+    def _irregular(self, data: bytes, start: int, line: int) -> tuple[bytes, bytes | Bad | None]:
+        """The text of a row that breaks the rules, and what it comes to: a regular row, a fault or nothing."""
+        row = data[start : data.index(b"\n", start) + 1]
+        cells = row[:-1].split(self._separator)
+        if all(cell.strip() in (b"", b'""') for cell in cells):
+            return row, None
+        # Much TSV is written with no quoting at all.
+        if len(cells) == self._width and (self._separator == b"\t" or not any(cell[:1] == b'"' for cell in cells)):
+            return row, self._separator.join(b'"%s"' % cell.replace(b'"', b'""') for cell in cells) + b"\n"
+        if not (match := self._any.match(data, start)):
+            message = "A quote in this row is never closed, or has text after it. Double each quote inside a cell."
+            return row, Bad(line, "bad_quotes", message)
+        count = self._quoted.sub(b"", match.group()).count(self._separator) + 1
+        message = f"This row has {count} cells, but the header has {self._width}: {list(self._header.names)[:20]}."
+        remedy = f"Give every cell, and quote those that hold a {self._header.separator!r} or a line break."
+        return match.group(), Bad(line, "wrong_cell_count", f"{message} {remedy}")
+
+
+def _parse(raw: Raw, reading: Reading) -> RecordBatch:
+    import pyarrow as pa
+    import pyarrow.csv as arrow_csv
+
+    header, data, lines = raw.data
+    columns = [name for name in header.names if name]
+    if not lines:
+        return RecordBatch(raw.file, [], [], columns=columns)
+    needed = reading.needed(columns)
+    table = arrow_csv.read_csv(
+        pa.BufferReader(data),
+        arrow_csv.ReadOptions(column_names=header.names, use_threads=False, block_size=len(data) + 1),
+        arrow_csv.ParseOptions(delimiter=header.separator, newlines_in_values=True),
+        arrow_csv.ConvertOptions(
+            column_types=dict.fromkeys(needed, pa.string()), include_columns=needed, check_utf8=False
+        ),
+    )
+    (batch,) = table.combine_chunks().to_batches()
+    return checked_batch(raw.file, np.array(lines, np.int64), batch, columns)
