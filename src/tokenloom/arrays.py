@@ -1,5 +1,7 @@
 """Array types, and the few operations on runs of integers that every package needs."""
 
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,3 +47,60 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 def ceil_div(numerator: Any, denominator: Any) -> Any:
     """Division that rounds up, for integers and arrays of them."""
     return -(-numerator // denominator)
+
+
+def groups(keys: Ints) -> Iterator[tuple[int, Ints | slice]]:
+    """Each distinct key, with an index to the places that hold it."""
+    if len(keys) == 0:
+        return
+    if keys.min() == (largest := keys.max()):
+        yield int(largest), slice(None)
+        return
+    # NumPy sorts two-byte keys by radix, several times faster.
+    order = np.argsort(keys.astype(np.uint16) if largest < 1 << 16 else keys, kind="stable")
+    ordered = keys[order]
+    cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    for start, stop in pairwise(cuts):
+        yield int(ordered[start]), order[start:stop]
+
+
+class Cut(NamedTuple):
+    """Ranges cut into pieces. A piece lies `skip` into the range `owner`, and `start` into the interval `part`."""
+
+    owner: Ints
+    skip: Ints
+    part: Ints
+    start: Ints
+    length: Ints
+
+
+def cut_ranges(
+    starts: Ints, lengths: Ints, part_at: Callable[[Ints], Ints], start_of: Callable[[Ints], Ints]
+) -> Cut:
+    """Cut non-empty ranges where they pass from one interval to the next, such as a document or a shard."""
+    first = part_at(starts)
+    inside = starts - start_of(first)
+    stops = starts + lengths
+    crossing = np.flatnonzero(stops > start_of(first + 1))
+    if len(crossing) == 0:
+        return Cut(np.arange(len(starts)), np.zeros(len(starts), np.int64), first, inside, lengths)
+    counts = np.ones(len(starts), np.int64)
+    counts[crossing] += part_at(stops[crossing] - 1) - first[crossing]
+    owner, place = expand(counts)
+    part = first[owner] + place
+    origin = start_of(part)
+    low, high = np.maximum(starts[owner], origin), np.minimum(stops[owner], start_of(part + 1))
+    cut = Cut(owner, low - starts[owner], part, low - origin, high - low)
+    return cut if cut.length.all() else Cut(*(column[high > low] for column in cut))
+
+
+def interval_at(offsets: Ints, positions: ArrayLike) -> Ints:
+    """The interval between `offsets` that holds each position. Empty intervals hold none."""
+    return np.asarray(offsets.searchsorted(positions, "right") - 1)
+
+
+def sum_by(owner: Ints, values: Ints, count: int) -> Ints:
+    """The sum of the values of each of `count` owners."""
+    totals = np.zeros(count, np.int64)
+    np.add.at(totals, owner, values)
+    return totals

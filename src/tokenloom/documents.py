@@ -30,6 +30,11 @@ class Contents:
     width: int | None = None
     """The numbers in one vector."""
 
+    @property
+    def padding(self) -> int:
+        """The value that fills the rest of a row."""
+        return next((token for token in (self.pad_id, self.eos_id) if token is not None), 0)
+
 
 @dataclass(frozen=True)
 class Documents:

@@ -1,0 +1,213 @@
+"""`Corpus`: tokenized documents, and views of them."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tokenloom.arrays import Array, Bools, Ints, ceil_div
+from tokenloom.checks import require_fraction, require_int
+from tokenloom.corpus.opening import open_store, store_of_ids
+from tokenloom.corpus.splitting import split_documents
+from tokenloom.corpus.view import Prefix, View, join_views
+from tokenloom.errors import ConfigError
+from tokenloom.tokenizing.protocol import Tokenizer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+_DOCUMENTS_READ_AT_ONCE = 256
+
+
+class Corpus:
+    """A sequence of tokenized documents. Get one from `prepare`, `Corpus.open` or `Corpus.from_documents`.
+
+    `select`, `filter`, `head`, `split` and `concat` give views: corpora that copy no tokens.
+    """
+
+    def __init__(self, view: View, recipe: tuple[Any, ...] | None = None) -> None:
+        if not isinstance(view, View):
+            raise ConfigError("Corpus cannot be called directly. Use Corpus.open(path) or Corpus.from_documents(ids).")
+        self._view = view
+        self._recipe = recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The call that made a view is far smaller than its list of documents.
+        return self._recipe or (Corpus, (self._view,))
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Corpus:
+        """Open a stored corpus. No tokens are read until they are needed."""
+        return cls(Prefix(open_store(path)))
+
+    @classmethod
+    def from_documents(
+        cls,
+        documents: Iterable[ArrayLike],
+        pad_id: int | None = None,
+        eos_id: int | None = None,
+        loss_masks: Iterable[ArrayLike] | None = None,
+    ) -> Corpus:
+        """A corpus in memory, with the ids exactly as given: no end token is added."""
+        return cls(Prefix(store_of_ids(documents, pad_id, eos_id, loss_masks)))
+
+    @classmethod
+    def concat(cls, corpora: Iterable[Corpus]) -> Corpus:
+        """The documents of several corpora with one tokenizer, one corpus after another."""
+        parts = list(corpora)
+        if not parts or not all(isinstance(part, Corpus) for part in parts):
+            raise ConfigError("Corpus.concat takes a list of one or more corpora. Open paths with Corpus.open first.")
+        return cls(join_views([part._view for part in parts]), (cls.concat, (parts,)))
+
+    def __len__(self) -> int:
+        return self._view.num_documents
+
+    def __getitem__(self, index: int) -> Array:
+        """A copy of one document: its ids as int64, or its vectors."""
+        start, length = self._extent(index)
+        return self._as_given(self._view.read(np.array([start]), np.array([length])))
+
+    def __iter__(self) -> Iterator[Array]:
+        for first in range(0, len(self), _DOCUMENTS_READ_AT_ONCE):
+            offsets = self._view.offsets(first, min(first + _DOCUMENTS_READ_AT_ONCE, len(self)))
+            values = self._view.read(offsets[:1], offsets[-1:] - offsets[0])
+            yield from map(self._as_given, np.split(values, offsets[1:-1] - offsets[0]))
+
+    def __repr__(self) -> str:
+        unit = "vectors" if self._view.store.contents.width else "tokens"
+        return f"<Corpus of {len(self):,} documents and {self.num_tokens:,} {unit}>"
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """The length of each document."""
+        lengths = np.diff(self._view.offsets(0, len(self)))
+        lengths.flags.writeable = False
+        return lengths
+
+    @property
+    def num_tokens(self) -> int:
+        """The sum of the lengths."""
+        return self._view.num_tokens
+
+    @property
+    def vocab_size(self) -> int | None:
+        """One more than the largest id that can occur, where that is known."""
+        return self._view.store.contents.vocab_size
+
+    def padded_vocab_size(self, multiple_of: int) -> int:
+        """`vocab_size` rounded up, for kernels that are faster on such a multiple."""
+        if self.vocab_size is None:
+            raise ConfigError("This corpus has no known vocabulary size to pad. Open it with tokenizer=.")
+        return int(ceil_div(self.vocab_size, require_int("multiple_of", multiple_of)) * multiple_of)
+
+    @property
+    def eos_id(self) -> int | None:
+        """The end token, if there is one."""
+        return self._view.store.contents.eos_id
+
+    @property
+    def pad_id(self) -> int:
+        """The id that batches are padded with: the pad token, else the end token, else 0."""
+        return self._view.store.contents.padding
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the content. Paths, worker counts and shard sizes play no part in it."""
+        return self._view.fingerprint
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that made the ids, where it is known."""
+        return self._view.store.tokenizer
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """The records that gave no document when the stored corpus was prepared, by reason."""
+        return dict(self._view.store.skipped)
+
+    @property
+    def notes(self) -> dict[str, int]:
+        """What else was counted when the stored corpus was prepared."""
+        return dict(self._view.store.notes)
+
+    @cached_property
+    def metadata(self) -> pa.Table:
+        """An Arrow table with a row for each document: `file`, `line` and the fields that `prepare` kept."""
+        return self._view.table()
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text of `ids`, which may be a list, an array or a tensor."""
+        if self.tokenizer is None:
+            raise ConfigError("This corpus has no tokenizer to decode with. Give tokenizer= when making it.")
+        return self.tokenizer.decode(ids.tolist() if hasattr(ids, "tolist") else ids)
+
+    def loss_mask(self, index: int) -> Bools:
+        """Whether each token of one document is scored."""
+        return self._view.read_mask(*self._extent(index))
+
+    def select(self, indices: ArrayLike) -> Corpus:
+        """The documents at `indices`, in that order; or those where a boolean for each document is true."""
+        chosen = np.asarray(indices)
+        if chosen.dtype == bool and chosen.shape == (len(self),):
+            chosen = np.flatnonzero(chosen)
+        if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
+            raise ConfigError(f"select takes a list of document numbers, or {len(self):,} booleans.")
+        if len(wrong := chosen[(chosen >= len(self)) | (chosen < -len(self))]):
+            raise ConfigError(f"There is no document {wrong[0]}: the corpus has {len(self):,}, numbered from 0.")
+        return Corpus(self._view.select(chosen.astype(np.int64) % max(len(self), 1)))
+
+    def filter(self, expression: pc.Expression) -> Corpus:
+        """The documents whose metadata meets an Arrow expression, such as `pc.field("language") == "en"`."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        if not isinstance(expression, pc.Expression):
+            raise ConfigError(f"{expression!r} is not an Arrow expression. Build one from pyarrow.compute.field.")
+        numbered = self.metadata.append_column("__document__", pa.array(np.arange(len(self))))
+        try:
+            chosen = numbered.filter(expression)["__document__"].to_numpy()
+        except (pa.ArrowException, TypeError) as error:
+            raise ConfigError(
+                f"The filter {expression} cannot be applied: {str(error).splitlines()[0]}. The columns are "
+                f"{', '.join(self.metadata.column_names)}; prepare keeps others through metadata=."
+            ) from None
+        return Corpus(self._view.select(chosen), (Corpus.filter, (self, expression)))
+
+    def head(self, fraction: float) -> Corpus:
+        """The first floor(`num_tokens` * `fraction`) tokens. The last document may be cut."""
+        count = math.floor(self.num_tokens * require_fraction("fraction", fraction))
+        return Corpus(self._view.head(min(count, self.num_tokens)), (Corpus.head, (self, fraction)))
+
+    def split(self, *, seed: int = 0, by: str | None = None, **shares: float) -> dict[str, Corpus]:
+        """Deal the documents at random into named views; by default `train=0.7, valid=0.1, test=0.2`.
+
+        A share is a fraction or a count, and `train` takes the rest. `by` names a metadata column: a key's documents
+        stay together, and in the same split when the corpus grows.
+        """
+        shares = shares or {"train": 0.7, "valid": 0.1, "test": 0.2}
+        splits = split_documents(self._view, shares, require_int("seed", seed, 0, 2**64), by)
+        return {
+            name: Corpus(self._view.select(documents), (_split_part, (self, name, shares, seed, by)))
+            for name, documents in splits.items()
+        }
+
+    def _extent(self, index: int) -> tuple[int, int]:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no document {index}: the corpus has {len(self):,}, numbered from 0.")
+        start, stop = self._view.offsets_at(np.array([0, 1]) + int(index) % len(self)).tolist()
+        return start, stop - start
+
+    def _as_given(self, values: Array) -> Array:
+        return values if self._view.store.contents.width else values.astype(np.int64)
+
+
+def _split_part(corpus: Corpus, name: str, shares: dict[str, float], seed: int, by: str | None) -> Corpus:
+    return corpus.split(seed=seed, by=by, **shares)[name]

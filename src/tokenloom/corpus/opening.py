@@ -1,0 +1,52 @@
+"""Makes a store of what a user names or holds."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import id_dtype, offsets_of
+from tokenloom.checks import require_int
+from tokenloom.corpus.folder import Folder
+from tokenloom.corpus.store import Store
+from tokenloom.documents import Contents, Documents
+from tokenloom.errors import ConfigError
+
+_LARGEST_ID = 2**32 - 1
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """The corpus at `location`."""
+    return Store.open(Folder(os.fspath(location)))
+
+
+def store_of_ids(
+    documents: Iterable[Any], pad_id: int | None, eos_id: int | None, loss_masks: Iterable[Any] | None
+) -> Store:
+    """Sequences of ids, exactly as given."""
+    arrays = [np.asarray(document) for document in documents]
+    for number, ids in enumerate(arrays):
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise ConfigError(f"Document {number} is not a flat sequence of integers. Give each document's ids.")
+    offsets = offsets_of([len(ids) for ids in arrays])
+    values = np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64, casting="unsafe")
+    if len(wrong := np.flatnonzero((values < 0) | (values > _LARGEST_ID))):
+        raise ConfigError(
+            f"Document {offsets.searchsorted(wrong[0], 'right') - 1} holds the id {values[wrong[0]]}. Give ids from 0 "
+            f"to {_LARGEST_ID:,}, and leave tokens unscored through loss_masks."
+        )
+    pad_id = None if pad_id is None else require_int("pad_id", pad_id, 0, _LARGEST_ID)
+    eos_id = None if eos_id is None else require_int("eos_id", eos_id, 0, _LARGEST_ID)
+    mask = None
+    if loss_masks is not None:
+        masks = [np.asarray(mask) for mask in loss_masks]
+        if [mask.shape for mask in masks] != [ids.shape for ids in arrays]:
+            raise ConfigError("loss_masks does not match the documents. Give a mask for each, with a value a token.")
+        mask = np.concatenate([np.empty(0, bool), *masks])
+        if not np.isin(mask, (0, 1)).all():
+            raise ConfigError("loss_masks holds values other than 0 and 1. Give `labels != -100`, not the labels.")
+        mask = mask.astype(bool)
+    vocab_size = max(int(values.max(initial=0)), pad_id or 0, eos_id or 0) + 1
+    dtype = id_dtype(vocab_size)
+    return Store.of(Documents(values.astype(dtype), offsets, mask), Contents(dtype.name, vocab_size, pad_id, eos_id))

@@ -1,0 +1,225 @@
+"""A store: shards in order, addressed as one run of documents and one run of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokenloom.arrays import Cut, Ints, cut_ranges, expand, groups, interval_at, offsets_of
+from tokenloom.corpus.digest import digest_documents, digest_json, fingerprint_of
+from tokenloom.corpus.folder import Folder
+from tokenloom.corpus.manifest import Manifest
+from tokenloom.corpus.shard import MemoryShard, Shard, StoredShard
+from tokenloom.documents import Contents, Documents, join_tables
+from tokenloom.errors import ConfigError, CorruptCorpus
+from tokenloom.tokenizing.protocol import Tokenizer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_FILES_CHECKED_AT_OPEN = 512  # The rest are checked when first read, so that opening stays instant.
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Whole stored corpora, or documents in memory. Views choose from it."""
+
+    shards: Sequence[Shard]
+    contents: Contents
+    fingerprint: str
+    load_tokenizer: Callable[[], Tokenizer | None] | None = None
+    location: str | None = None
+    skipped: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    reopen: Callable[[], Store] | None = None
+    """Makes this store again in another process, so that a pickle holds no shards."""
+
+    @staticmethod
+    def open(folder: Folder) -> Store:
+        """The corpus in `folder`."""
+        manifest = folder.manifest()
+        files = manifest.files()
+        for file in files[:: len(files) // _FILES_CHECKED_AT_OPEN + 1]:
+            folder.path(file)
+        return Store(
+            [StoredShard(folder, entry, manifest.contents) for entry in manifest.shards],
+            manifest.contents,
+            manifest.fingerprint,
+            partial(_restore_tokenizer, folder, manifest) if manifest.tokenizer_files else None,
+            folder.location,
+            manifest.skipped,
+            manifest.notes,
+            partial(Store.open, folder),
+        )
+
+    @staticmethod
+    def of(documents: Documents, contents: Contents) -> Store:
+        """Documents in memory."""
+        fingerprint = fingerprint_of(contents, [digest_documents(documents)])
+        return Store([MemoryShard(documents, contents)], contents, fingerprint)
+
+    @staticmethod
+    def join(stores: Sequence[Store]) -> Store:
+        """One store after another."""
+        if len(stores) == 1:
+            return stores[0]
+        named = {store.location or f"corpus {number}": store.contents for number, store in enumerate(stores)}
+        return Store(
+            [shard for store in stores for shard in store.shards],
+            common_contents(named),
+            digest_json([store.fingerprint for store in stores]),
+            next((store.load_tokenizer for store in stores if store.load_tokenizer), None),
+            reopen=partial(Store.join, stores),
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (_reopen, (self.reopen, self.fingerprint)) if self.reopen else super().__reduce_ex__(protocol)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that made the ids, where it is known."""
+        return self.load_tokenizer() if self.load_tokenizer else None
+
+    @cached_property
+    def first_documents(self) -> Ints:
+        """Each shard's first document, and then the number of documents."""
+        return offsets_of([shard.num_documents for shard in self.shards])
+
+    @cached_property
+    def first_tokens(self) -> Ints:
+        """Each shard's first token, and then the number of tokens."""
+        return offsets_of([shard.num_tokens for shard in self.shards])
+
+    @cached_property
+    def masked(self) -> bool:
+        """Whether some tokens are not scored."""
+        return any(shard.masked for shard in self.shards)
+
+    @cached_property
+    def terminated(self) -> bool:
+        """Whether every document ends in the end token."""
+        return all(shard.terminated for shard in self.shards)
+
+    @cached_property
+    def two_sided(self) -> bool:
+        """Whether documents have two sides."""
+        return any(shard.two_sided for shard in self.shards)
+
+    @cached_property
+    def dtypes(self) -> set[np.dtype[Any]]:
+        """The types in which the shards keep their values."""
+        return {shard.dtype for shard in self.shards}
+
+    def offsets(self, start: int, stop: int) -> Ints:
+        """Where documents `start` to `stop` begin, `stop` included."""
+        first, last = self._shard_of(np.array([start, max(start, stop - 1)]))
+        result = np.zeros(stop - start + 1, np.int64)
+        for number in range(first, last + 1) if self.shards else ():
+            base = int(self.first_documents[number])
+            low, high = max(start, base), min(stop, int(self.first_documents[number + 1]))
+            local = self.shards[number].offsets[low - base : high - base + 1]
+            np.add(local, self.first_tokens[number], out=result[low - start : high - start + 1])
+        return result
+
+    def offsets_at(self, documents: Ints) -> Ints:
+        """Where each document begins. The one after the last begins at the end."""
+        result = np.empty(len(documents), np.int64)
+        for number, index in groups(self._shard_of(documents)):
+            local = documents[index] - self.first_documents[number]
+            result[index] = self.shards[number].offsets[local] + self.first_tokens[number]
+        return result
+
+    def boundaries_at(self, documents: Ints) -> Ints:
+        """The length of each document's first side."""
+        result = np.empty(len(documents), np.int64)
+        for number, index in groups(self._shard_of(documents)):
+            result[index] = self.shards[number].boundaries[documents[index] - self.first_documents[number]]
+        return result
+
+    def documents_at(self, positions: Ints) -> Ints:
+        """The document that holds each token."""
+        result = np.empty(len(positions), np.int64)
+        for number, index in groups(interval_at(self.first_tokens, positions)):
+            local = interval_at(self.shards[number].offsets, positions[index] - self.first_tokens[number])
+            result[index] = local + self.first_documents[number]
+        return result
+
+    def cut_at_shards(self, starts: Ints, lengths: Ints) -> Cut:
+        """Ranges of tokens, cut so that each piece lies in one shard."""
+        return cut_ranges(starts, lengths, partial(interval_at, self.first_tokens), self.first_tokens.take)
+
+    def unscored_runs(self, pieces: Cut) -> tuple[Ints, Ints, Ints]:
+        """The runs that loss masks leave out of pieces of shards: each run's range, its place in it, and its length."""
+        found = [(np.empty(0, np.int64),) * 3]
+        for number, index in groups(pieces.part):
+            if self.shards[number].masked:
+                run_starts, run_stops = self.shards[number].unscored
+                starts = pieces.start[index]
+                stops = starts + pieces.length[index]
+                first = run_stops.searchsorted(starts, "right")
+                piece, place = expand(run_starts.searchsorted(stops) - first)
+                run = first[piece] + place
+                low, high = np.maximum(run_starts[run], starts[piece]), np.minimum(run_stops[run], stops[piece])
+                found.append((pieces.owner[index][piece], (pieces.skip[index] - starts)[piece] + low, high - low))
+        owner, skip, length = map(np.concatenate, zip(*found, strict=True))
+        return owner, skip, length
+
+    def table(self, documents: Ints | None = None) -> pa.Table:
+        """The metadata of some documents, in the order given, or of all. Only their shards are opened."""
+        if documents is None:
+            return join_tables([shard.table for shard in self.shards])
+        if len(documents) == 0:
+            return self.shards[0].table.slice(0, 0)
+        tables, places = [], []
+        for number, index in groups(self._shard_of(documents)):
+            tables.append(self.shards[number].table.take(documents[index] - self.first_documents[number]))
+            places.append(np.arange(len(documents))[index] if isinstance(index, slice) else index)
+        return join_tables(tables).take(np.argsort(np.concatenate(places), kind="stable"))
+
+    def _shard_of(self, documents: Ints) -> Ints:
+        return np.minimum(interval_at(self.first_documents, documents), len(self.shards) - 1)
+
+
+def common_contents(named: dict[str, Contents]) -> Contents:
+    """What several corpora hold together. The error names two that cannot share a batch."""
+    merged = next(iter(named.values()))
+    for name, contents in named.items():
+        for other_name, other in named.items():
+            if other_name == name:
+                break
+            if difference := _difference(other, contents):
+                raise ConfigError(f"{other_name} and {name} {difference}. Prepare both in the same way.")
+        known = {key: value for key, value in vars(contents).items() if getattr(merged, key) is None}
+        merged = replace(merged, **known)
+    sizes = [contents.vocab_size for contents in named.values() if contents.vocab_size]
+    widest = max(contents.dtype for contents in named.values())
+    return replace(merged, vocab_size=max(sizes, default=None), dtype=widest)
+
+
+def _difference(one: Contents, other: Contents) -> str | None:
+    if one.kind != other.kind:
+        return f"hold different things: {one.kind} and {other.kind}"
+    if one.kind == "vectors" and (one.width, one.dtype) != (other.width, other.dtype):
+        return f"hold different vectors: {one.width} of {one.dtype} and {other.width} of {other.dtype}"
+    if one.vocabulary and other.vocabulary:
+        return "were made by different tokenizers" if one.vocabulary != other.vocabulary else None
+    if None not in (one.eos_id, other.eos_id) and one.eos_id != other.eos_id:
+        return f"were made by different tokenizers: their end tokens are {one.eos_id} and {other.eos_id}"
+    return None
+
+
+def _restore_tokenizer(folder: Folder, manifest: Manifest) -> Tokenizer:
+    from tokenloom.tokenizing import restore_tokenizer
+
+    return restore_tokenizer({file.name.rpartition("/")[2]: folder.read(file) for file in manifest.tokenizer_files})
+
+
+def _reopen(reopen: Callable[[], Store], fingerprint: str) -> Store:
+    store = reopen()
+    if store.fingerprint != fingerprint:
+        raise CorruptCorpus(f"{store.location} was prepared again after it was opened. Open it again.")
+    return store

@@ -1,0 +1,215 @@
+"""A view: some documents of a store, laid end to end. Layouts address it, and it alone maps that to storage."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Cut, Ints, cut_ranges, interval_at, offsets_of, ranges, sum_by
+from tokenloom.corpus.digest import digest_json
+from tokenloom.corpus.store import Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class View(ABC):
+    """Documents and tokens are numbered from 0 in the view's own order."""
+
+    store: Store
+    num_documents: int
+    num_tokens: int
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of the store's content and of the choice from it."""
+
+    @abstractmethod
+    def offsets(self, start: int, stop: int) -> Ints:
+        """Where documents `start` to `stop` begin, `stop` included."""
+
+    @abstractmethod
+    def offsets_at(self, documents: Ints) -> Ints:
+        """Where each document begins. The one after the last begins at the end."""
+
+    @abstractmethod
+    def documents_at(self, positions: Ints) -> Ints:
+        """The document that holds each token."""
+
+    @abstractmethod
+    def stored_ids(self, documents: Ints) -> Ints:
+        """Each document's number in the store."""
+
+    @abstractmethod
+    def places_of(self, stored_id: int) -> Ints:
+        """The documents of this view that are the given one of the store."""
+
+    @abstractmethod
+    def cut_at_shards(self, starts: Ints, lengths: Ints) -> Cut:
+        """Non-empty ranges of tokens, cut so that each piece is one range of one shard."""
+
+    @abstractmethod
+    def head(self, num_tokens: int) -> View:
+        """The first tokens. The last document may be cut."""
+
+    @property
+    def terminated(self) -> bool:
+        """Whether a document's last token is the end token."""
+        return self.store.terminated
+
+    def cut_at_documents(self, starts: Ints, lengths: Ints) -> Cut:
+        """Non-empty ranges of tokens, cut so that each piece lies in one document."""
+        return cut_ranges(starts, lengths, self.documents_at, self.offsets_at)
+
+    def locate(self, starts: Ints, lengths: Ints) -> tuple[Cut, Ints]:
+        """`cut_at_documents` for users: the pieces, and the id by which they know each piece's document."""
+        pieces = self.cut_at_documents(starts, lengths)
+        return pieces, self.stored_ids(pieces.part)
+
+    def unscored_runs(self, starts: Ints, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+        """The runs that the loss mask leaves out of ranges: each run's range, its place in it, and its length."""
+        asked = np.flatnonzero(lengths if self.store.masked else lengths[:0])
+        owner, skip, length = self.store.unscored_runs(self.cut_at_shards(starts[asked], lengths[asked]))
+        return asked[owner], skip, length
+
+    def count_scored(self, starts: Ints, lengths: Ints) -> Ints:
+        """How many tokens of each range the loss mask scores."""
+        if not self.store.masked:
+            return lengths
+        owner, _, length = self.unscored_runs(starts, lengths)
+        return lengths - sum_by(owner, length, len(starts))
+
+    def read(self, starts: Ints, lengths: Ints) -> Array:
+        """The values of ranges, joined."""
+        pieces = self.cut_at_shards(starts[lengths > 0], lengths[lengths > 0])
+        columns = zip(pieces.part.tolist(), pieces.start.tolist(), pieces.length.tolist(), strict=True)
+        found = [np.asarray(self.store.shards[shard].values[start : start + size]) for shard, start, size in columns]
+        return np.concatenate(found or [np.asarray(self.store.shards[0].values)[:0]])
+
+    def read_mask(self, start: int, length: int) -> Array:
+        """Whether each token of one range is scored."""
+        _, skips, lengths = self.unscored_runs(np.array([start]), np.array([length]))
+        mask = np.ones(length, bool)
+        mask[ranges(skips, lengths)] = False
+        return mask
+
+    def boundaries_at(self, documents: Ints) -> Ints:
+        """The length of each document's first side."""
+        return self.store.boundaries_at(self.stored_ids(documents))
+
+    def table(self, documents: Ints | None = None) -> pa.Table:
+        """The metadata of some documents, or of all."""
+        return self.store.table(self.stored_ids(np.arange(self.num_documents) if documents is None else documents))
+
+    def describe(self, document: int) -> str:
+        """A document's name in messages, with its file and line where they are known."""
+        row = self.table(np.array([document])).select(["file", "line"]).to_pylist()[0]
+        name = f"document {self.stored_ids(np.array([document]))[0]}"
+        return name if row["line"] is None else f"{name} ({row['file']}:{row['line']})"
+
+    def select(self, documents: Ints) -> View:
+        """The given documents, in that order."""
+        lengths = self.offsets_at(documents + 1) - self.offsets_at(documents)
+        return Selection(self.store, self.stored_ids(documents), lengths)
+
+    def _documents_in(self, num_tokens: int) -> int:
+        if num_tokens == self.num_tokens:
+            return self.num_documents
+        return int(self.documents_at(np.array([num_tokens - 1]))[0]) + 1 if num_tokens else 0
+
+
+class Prefix(View):
+    """A whole store, or its first tokens. It holds no array, whatever the store's size."""
+
+    def __init__(self, store: Store, size: tuple[int, int] | None = None) -> None:
+        self.store = store
+        self.num_documents, self.num_tokens = size or (int(store.first_documents[-1]), int(store.first_tokens[-1]))
+        self.whole = self.num_tokens == store.first_tokens[-1]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.store.fingerprint if self.whole else digest_json([self.store.fingerprint, self.num_tokens])
+
+    def offsets(self, start: int, stop: int) -> Ints:
+        offsets = self.store.offsets(start, stop)
+        offsets[-1] = min(offsets[-1], self.num_tokens)
+        return offsets
+
+    def offsets_at(self, documents: Ints) -> Ints:
+        return np.minimum(self.store.offsets_at(documents), self.num_tokens)
+
+    def documents_at(self, positions: Ints) -> Ints:
+        return self.store.documents_at(positions)
+
+    def stored_ids(self, documents: Ints) -> Ints:
+        return documents
+
+    def places_of(self, stored_id: int) -> Ints:
+        return np.arange(stored_id, min(stored_id + 1, self.num_documents))
+
+    def cut_at_shards(self, starts: Ints, lengths: Ints) -> Cut:
+        return self.store.cut_at_shards(starts, lengths)
+
+    def head(self, num_tokens: int) -> View:
+        return Prefix(self.store, (self._documents_in(num_tokens), num_tokens))
+
+    def table(self, documents: Ints | None = None) -> pa.Table:
+        return self.store.table().slice(0, self.num_documents) if documents is None else self.store.table(documents)
+
+
+class Selection(View):
+    """Documents of a store in any order, each from its start for a given length."""
+
+    def __init__(self, store: Store, documents: Ints, lengths: Ints) -> None:
+        self.store, self._documents, self._offsets = store, documents, offsets_of(lengths)
+        self.num_documents, self.num_tokens = len(documents), int(self._offsets[-1])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        hasher = xxhash.xxh3_128(self.store.fingerprint.encode())
+        for array in (self._documents, self._offsets):
+            hasher.update(np.ascontiguousarray(array, "<i8").data)
+        return hasher.hexdigest()
+
+    def offsets(self, start: int, stop: int) -> Ints:
+        return self._offsets[start : stop + 1]
+
+    def offsets_at(self, documents: Ints) -> Ints:
+        return self._offsets[documents]
+
+    def documents_at(self, positions: Ints) -> Ints:
+        return interval_at(self._offsets, positions)
+
+    def stored_ids(self, documents: Ints) -> Ints:
+        return self._documents[documents]
+
+    def places_of(self, stored_id: int) -> Ints:
+        return np.flatnonzero(self._documents == stored_id)
+
+    def cut_at_shards(self, starts: Ints, lengths: Ints) -> Cut:
+        pieces = self.cut_at_documents(starts, lengths)
+        stored = self.store.offsets_at(self._documents[pieces.part]) + pieces.start
+        # A document lies in one shard, so no piece is cut again.
+        return self.store.cut_at_shards(stored, pieces.length)._replace(owner=pieces.owner, skip=pieces.skip)
+
+    def head(self, num_tokens: int) -> View:
+        count = self._documents_in(num_tokens)
+        return Selection(self.store, self._documents[:count], np.diff(self._offsets[: count + 1].clip(0, num_tokens)))
+
+
+def join_views(views: Sequence[View]) -> View:
+    """One view after another. Views of one store keep its document ids; further stores are numbered on."""
+    stores = list({id(view.store): view.store for view in views}.values())
+    store = Store.join(stores)
+    if len(stores) == len(views) and all(isinstance(view, Prefix) and view.whole for view in views):
+        return Prefix(store)
+    bases = dict(zip(map(id, stores), offsets_of([part.first_documents[-1] for part in stores]), strict=False))
+    documents = [view.stored_ids(np.arange(view.num_documents)) + bases[id(view.store)] for view in views]
+    lengths = [np.diff(view.offsets(0, view.num_documents)) for view in views]
+    return Selection(store, np.concatenate(documents), np.concatenate(lengths))

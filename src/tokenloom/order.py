@@ -1,0 +1,80 @@
+"""Keyed permutations and random numbers that need no table and no generator.
+
+Every order that tokenloom gives comes from here. It is part of each release: a change would reorder stored runs.
+"""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tokenloom.arrays import Ints, ceil_div
+
+Keys = NDArray[np.uint64]
+
+_ROUNDS = 8
+_SMALLEST_RADIX = 4  # Narrower halves would shuffle a handful of items unevenly.
+_GOLDEN = 0x9E3779B97F4A7C15
+_ROUND_SALTS = [np.uint64((number + 1) * _GOLDEN % 2**64) for number in range(_ROUNDS)]
+
+
+def derive_key(seed: int, *purpose: str | int | None) -> Keys:
+    """One key, from a seed and what it is for. Hashing keeps (1, epoch 1) apart from (2, epoch 0)."""
+    text = "\0".join(f"{len(str(part))}:{part}" for part in (seed, *purpose))
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return np.frombuffer(digest, "<u8").astype(np.uint64)
+
+
+def subkeys(keys: Keys, numbers: ArrayLike) -> Keys:
+    """A key for each number, such as a pass or a lane."""
+    return _scramble(keys ^ _scramble(np.atleast_1d(numbers).astype(np.uint64) + np.uint64(_GOLDEN)))
+
+
+def uniform(keys: Keys, numbers: ArrayLike) -> NDArray[np.float64]:
+    """A float in [0, 1) for each number."""
+    return (subkeys(keys, numbers) >> 11) * 2.0**-53
+
+
+def permute(indices: ArrayLike, size: ArrayLike, keys: Keys, *, inverse: bool = False) -> Ints:
+    """Where a shuffle of `range(size)` sends each index. `size` and `keys` are one for all, or one for each.
+
+    A Feistel network permutes a grid that is just larger than `size`; a result outside it is permuted again.
+    """
+    sizes = np.atleast_1d(size).astype(np.int64)
+    height = np.maximum(np.ceil(np.sqrt(sizes)).astype(np.int64), _SMALLEST_RADIX)
+    width = np.maximum(ceil_div(sizes, height), _SMALLEST_RADIX)
+    settings = [sizes.astype(np.uint64), height.astype(np.uint64), width.astype(np.uint64), keys]
+    result = _feistel(np.asarray(indices).astype(np.uint64), *settings[1:], inverse=inverse)
+    outside = np.flatnonzero(result >= settings[0])
+    while len(outside):
+        limit, *rest = (setting if len(setting) == 1 else setting[outside] for setting in settings)
+        result[outside] = _feistel(result[outside], *rest, inverse=inverse)
+        outside = outside[result[outside] >= limit]
+    return result.view(np.int64)
+
+
+def _feistel(values: Keys, height: Keys, width: Keys, keys: Keys, *, inverse: bool) -> Keys:
+    halves, radices = list(np.divmod(values, width)), (height, width)
+    for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
+        side = number % 2
+        radix = radices[side]
+        shift = _scramble((halves[1 - side] + _ROUND_SALTS[number]) ^ keys)
+        shift >>= 32
+        shift *= radix
+        shift >>= 32
+        moved = halves[side] + (radix - shift if inverse else shift)
+        # Unsigned subtraction wraps, so the smaller of the two is the sum modulo the radix.
+        halves[side] = np.minimum(moved, moved - radix)
+    result: Keys = halves[0] * width + halves[1]
+    return result
+
+
+def _scramble(values: NDArray[Any]) -> Keys:
+    """The SplitMix64 finaliser, in place."""
+    values ^= values >> 30
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> 27
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> 31
+    return values
