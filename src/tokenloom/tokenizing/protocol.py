@@ -1,11 +1,32 @@
 """What the rest of the library asks of a tokenizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 from tokenloom.arrays import Ragged
+from tokenloom.errors import ConfigError
+
+SETTINGS_FILE = "tokenloom.json"
+"""Among every tokenizer's `files()`: a JSON object whose "kind" says which class restores them."""
+
+Ranges = Sequence[tuple[int, int]]
+"""The start and stop of each of some runs of characters."""
+
+
+class AddedToken(NamedTuple):
+    """A token that is found by its spelling before the text is cut into words."""
+
+    id: int
+    content: str
+    special: bool = True
+    lstrip: bool = False
+    """Whether it swallows the white space before it."""
+    rstrip: bool = False
+    """Whether it swallows the white space after it."""
 
 
 class Tokenizer(ABC):
@@ -17,6 +38,15 @@ class Tokenizer(ABC):
     bos_id: int | None
     eos_id: int | None
     pad_id: int | None
+    chat_templates: Mapping[str, str] = MappingProxyType({})
+    """Jinja texts by name. A lone template is called "default"."""
+    special_tokens: Mapping[str, str] = MappingProxyType({})
+    """Spellings by the names that chat templates use, such as "eos_token"."""
+
+    @property
+    def added_tokens(self) -> Sequence[AddedToken]:
+        """The tokens that are found by their spelling, special or not."""
+        return ()
 
     @property
     @abstractmethod
@@ -35,6 +65,15 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_plain(self, texts: Sequence[str]) -> Ragged:
         """Each text with nothing added."""
+
+    def encode_rendered(self, texts: Sequence[str], literal: Sequence[Ranges] | None = None) -> Ragged:
+        """Each text with nothing added and special tokens parsed, except those that touch its `literal` ranges."""
+        raise ConfigError(f"The tokenizer {self.name} cannot encode a chat template; use a subword tokenizer.")
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with nothing added."""
+        ids: list[int] = self.encode_plain([text]).values.tolist()
+        return ids
 
     @abstractmethod
     def decode(self, ids: ArrayLike) -> str:

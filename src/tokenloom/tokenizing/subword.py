@@ -1,0 +1,115 @@
+"""Any tokenizer that a `tokenizer.json` describes."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import orjson
+from numpy.typing import ArrayLike
+
+from tokenloom.arrays import Array, Ragged
+from tokenloom.errors import ConfigError
+from tokenloom.tokenizing.conventions import read_settings
+from tokenloom.tokenizing.definition import added_tokens, spellings, token_bytes
+from tokenloom.tokenizing.engine import Engine, shared_engine
+from tokenloom.tokenizing.finding import CONFIG, DEFINITION
+from tokenloom.tokenizing.framing import FramedTokenizer, Settings, digest
+from tokenloom.tokenizing.protocol import SETTINGS_FILE, AddedToken
+
+
+class SubwordTokenizer(FramedTokenizer):
+    """Gives the ids of the `tokenizers` library. It holds only data; engines are built where text is encoded."""
+
+    kind = "subword"
+
+    def __init__(self, name: str, definition: bytes, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self._definition = definition
+
+    @classmethod
+    def from_files(cls, name: str, files: Mapping[str, bytes]) -> Self:
+        """The tokenizer in a model's files."""
+        data = files[DEFINITION]
+        try:
+            original = orjson.loads(data)
+            # These would cut, pad or randomise documents.
+            definition = original | {"truncation": None, "padding": None}
+            if definition["model"].get("dropout"):
+                definition["model"] = definition["model"] | {"dropout": None}
+            tokens = spellings(definition)
+            settings = read_settings(definition, tokens, files)
+        except (ValueError, TypeError, LookupError, AttributeError, StopIteration, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ConfigError(
+                f"tokenizer={name!r} is not a usable tokenizer ({cause}). Give a {DEFINITION} as the tokenizers or "
+                "transformers library saves it, or the folder that holds one."
+            ) from None
+        tokenizer = cls(name, data if definition == original else orjson.dumps(definition), settings)
+        tokenizer._tokens = tokens
+        return tokenizer
+
+    @classmethod
+    def restore(cls, files: Mapping[str, bytes]) -> Self:
+        """The reverse of `files`."""
+        return cls(DEFINITION, files[DEFINITION], Settings.from_bytes(files[SETTINGS_FILE]))
+
+    def files(self) -> dict[str, bytes]:
+        """The files that restore this tokenizer. A folder of them also loads in `transformers`."""
+        # The generic class takes the definition as it is; a model's own class may rebuild parts of it.
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
+        templates = [{"name": name, "template": text} for name, text in sorted(self.chat_templates.items())]
+        if templates:
+            config["chat_template"] = (
+                self.chat_templates["default"] if self.chat_templates.keys() == {"default"} else templates
+            )
+        return {
+            **super().files(),
+            DEFINITION: self._definition,
+            CONFIG: orjson.dumps(config, option=orjson.OPT_SORT_KEYS),
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        bulky = ("_tokens", "_token_bytes", "_spellings")
+        return {key: value for key, value in vars(self).items() if key not in bulky}
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """A digest of each id's spelling."""
+        return digest(self._tokens)
+
+    @cached_property
+    def added_tokens(self) -> Sequence[AddedToken]:
+        """The tokens that are found by their spelling, special or not."""
+        return added_tokens(orjson.loads(self._definition))
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text of `ids`, special tokens spelled out."""
+        return self._engine.reference.decode(self._checked_ids(ids).tolist())
+
+    def token_bytes(self) -> Sequence[bytes]:
+        """The bytes of text that each id stands for, after any normalizer; special tokens stand for none."""
+        return self._token_bytes
+
+    @cached_property
+    def _token_bytes(self) -> Sequence[bytes]:
+        return tuple(token_bytes(orjson.loads(self._definition)))
+
+    @cached_property
+    def _tokens(self) -> list[str | None]:
+        return spellings(orjson.loads(self._definition))
+
+    @property
+    def _engine(self) -> Engine:
+        return shared_engine(self.name, self._definition, self.vocab_size)
+
+    def _encode(self, texts: Sequence[str], parse_special: bool) -> Ragged:
+        return self._engine.encode(texts, parse_special)
+
+    def _encode_parts(self, parts: Sequence[str | int]) -> Array:
+        return self._engine.encode_parts(parts)
+
+    def _spelling(self, token_id: int) -> str:
+        return self._tokens[token_id] or ""
+
+    def _find(self, spelling: str) -> int | None:
+        return self._tokens.index(spelling) if spelling in self._tokens else None
