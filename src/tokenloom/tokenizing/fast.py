@@ -1,5 +1,7 @@
 """`gigatoken`, set up so that it either gives the reference's ids for a text or says that it cannot."""
 
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +9,29 @@ import numpy as np
 import orjson
 
 from tokenloom.arrays import Ints, Ragged
+from tokenloom.tokenizing.classic import is_classic
 from tokenloom.tokenizing.definition import BYTE_LETTERS, Json, is_byte_level, steps
 from tokenloom.tokenizing.framing import join_rows
 
-MAX_CACHE_BYTES = 96 << 20
+MAX_CACHE_BYTES = 56 << 20
 """gigatoken remembers every distinct word. Once it has grown by this much, it is built afresh."""
 
-_DISPUTED: tuple[tuple[int, int], ...] = ()
+# The libraries know different versions of Unicode. These code points were found by comparing them on every one.
+_NEW_LETTERS = (
+    "88F C5C CDC A7CE-A7CF A7D2 A7D4 A7F1 10940-10959 10EC5-10EC7 11DB0-11DDB 11DE0-11DE9 16EA0-16ED3 16FF2-16FF6 "
+    "187F8-187FF 18D09-18D1E 18D80-18DF2 1E6C0-1E6FF 2B73A-2B73F 2CEA2-2CEAD 323B0-33479"
+)
+_NEW_MARKS = (
+    "7FD 897-89F 8CA-8D3 9FE C3C D3B-D3C EBA 1715 1ABF-1AEB 1DF6-1DFA A82C 105C9 105D2 105DA 105E4 10D24-10D27 "
+    "10D69-10D6D 10EAB-10EAC 10EFA-10EFF 10F46-10F50 10F82-10F85 11070 1133B 11382-113D0 1145E 11839-1183A "
+    "11930-11943 119E0 11A34 11A47 11A99 11D42-11D45 11D97 11F41-11F42 1611E-1612F 16D63-16D6A 16FF0-16FF1 1E08F "
+    "1E130-1E136 1E2AE 1E2EC-1E2EF 1E4EC-1E4EF 1E5EE-1E5EF"
+)
+_NEW_DIGITS = (
+    "10D40-10D49 116D0-116E3 11BF0-11BF9 11F50-11F59 16130-16139 16D70-16D79 1CCF0-1CCF9 1D2C0-1D2D3 1E4F0-1E4F9 "
+    "1E5F1-1E5FA"
+)
+"""Digits that the oldest supported Python does not know."""
 
 
 class Unsupported(Exception):
@@ -30,11 +48,14 @@ class Fast:
 
     def encode(self, texts: Sequence[str]) -> tuple[Ragged, Ints]:
         """The ids of each text, and the indices of the texts whose ids must come from the reference instead."""
-        if self._grown > MAX_CACHE_BYTES:
-            self._build()
         before = _resident_bytes()
-        ids = join_rows(list(map(self._backend.encode, texts)), np.dtype(np.uint32))
-        self._grown += max(_resident_bytes() - before - 2 * ids.values.nbytes, 0)
+        rows = list(map(self._backend.encode, texts))
+        after = _resident_bytes()
+        self._grown += max(after - before, 0)
+        # The cache does not tell its size. Each measure overstates it: one by the results, one by the caller's data.
+        if min(self._grown, after - self._resident_at_start) > MAX_CACHE_BYTES:
+            self._build()
+        ids = join_rows(rows, np.dtype(np.uint32))
         if ids.values.max(initial=0) < self._vocab_size:
             return ids, np.empty(0, np.int64)
         places = np.flatnonzero(ids.values >= self._vocab_size)
@@ -44,21 +65,31 @@ class Fast:
         from gigatoken.gigatoken_rs import load_hf_json
 
         self._backend: Any = None  # Free the old cache first.
-        self._grown = 0
         try:
             self._backend = load_hf_json(self._json)
         except (RuntimeError, ValueError) as error:
             raise Unsupported(error) from None
+        self._grown, self._resident_at_start = 0, _resident_bytes()
 
 
 def _resident_bytes() -> int:
-    import psutil
+    if sys.platform == "linux":  # Importing psutil would add a tenth to a worker's start.
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) * mmap.PAGESIZE
+    import psutil  # type: ignore[import-untyped,unused-ignore]
 
     return int(psutil.Process().memory_info().rss)
 
 
+def _characters(ranges: str) -> list[str]:
+    bounds = [[int(code, 16) for code in item.split("-")] for item in ranges.split()]
+    return [chr(code) for bound in bounds for code in range(bound[0], bound[-1] + 1)]
+
+
 def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> Json:
     model = definition["model"]
+    if not is_classic(definition):
+        raise Unsupported("it is in the newer format")
     if "merges" not in model or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsupported("it is not plain BPE")
     added = definition.get("added_tokens") or []
@@ -68,12 +99,14 @@ def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> Json:
         added = [token for token in added if not token.get("special")]
         referred += _hiding(special, [token["content"] for token in added])
     added = [token for token in added if not token.get("single_word")]
+    if definition.get("normalizer"):
+        referred += _characters(_NEW_MARKS)
     result = dict(definition)
     if is_byte_level(definition):
         splitting = list(steps(definition.get("pre_tokenizer")))
         if [step["type"] for step in splitting] == ["ByteLevel"] and not splitting[0].get("use_regex", True):
             raise Unsupported("it does not cut text into words")
-        referred += [chr(code) for first, last in _DISPUTED for code in range(first, last + 1)]
+        referred += _characters(_NEW_LETTERS)
         missing = [letter for letter in BYTE_LETTERS.values() if letter not in model["vocab"]]
         result["model"] = model | {
             "vocab": model["vocab"] | {letter: vocab_size + i for i, letter in enumerate(missing)}
@@ -82,6 +115,7 @@ def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> Json:
         if _isolates_digits(splitting) and all(digit in model["vocab"] for digit in "0123456789"):
             # An added token cuts the text on both sides, just as that step does.
             result["pre_tokenizer"] = splitting[1]
+            referred += _characters(_NEW_DIGITS)
             added += [_added(digit, model["vocab"][digit], normalized=True) for digit in "0123456789"]
             referred += [
                 letter for letter in map(chr, range(0x80, 0x20000)) if letter.isnumeric() and not letter.isalpha()

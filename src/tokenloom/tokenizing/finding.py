@@ -23,7 +23,7 @@ MAX_FILE_BYTES = 1 << 29
 _COMPANIONS = (CONFIG, TOKEN_MAP, MODEL_CONFIG, TEMPLATE)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FORMS = 'a hub name, a folder, a tokenizer.json, a tokenizers or transformers object, a Vocab or "bytes"'
-_CONVERT = "Load it with transformers.AutoTokenizer and give that object, or save it with save_pretrained()."
+_CONVERT = "If the tokenizer is in another form, load it with transformers.AutoTokenizer and give that object."
 
 
 def find_files(spec: object) -> tuple[str, dict[str, bytes]]:
@@ -55,9 +55,7 @@ def _folder_files(folder: Path) -> dict[str, bytes]:
     if (folder / SETTINGS_FILE).is_file():
         return {path.name: _read(path) for path in folder.iterdir() if path.is_file()}
     if not (folder / DEFINITION).is_file():
-        raise ConfigError(
-            f"The folder {folder} has no {DEFINITION}. If it holds a tokenizer in another form: {_CONVERT}"
-        )
+        raise ConfigError(f"The folder {folder} has no {DEFINITION}. {_CONVERT}")
     names = [
         DEFINITION,
         *_COMPANIONS,
@@ -129,14 +127,20 @@ def _download(repo: str) -> Path:
     def fetch(name: str) -> Path | None:
         try:
             return Path(hf_hub_download(repo, name))
-        except LocalEntryNotFoundError:  # The hub was not reached, which says nothing about the file.
+        except LocalEntryNotFoundError as error:
+            # A mirror's plain 404 arrives in the same form as a hub that was not reached.
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None
             raise
         except EntryNotFoundError:
             return None
 
     definition = fetch(DEFINITION)
     if definition is None:
-        raise ConfigError(f"The model {repo} has no {DEFINITION} on the hub. {_CONVERT}")
+        raise ConfigError(
+            f"tokenizer={repo!r} is no file or folder, and the model hub has no {DEFINITION} under that name. "
+            f"Check the spelling. {_CONVERT}"
+        )
     for name in _COMPANIONS:
         if fetch(name) is None:
             with suppress(OSError):  # The client leaves this marker itself only if the server names the commit.

@@ -23,7 +23,8 @@ class Reference:
         # Worker processes already fill the cores.
         if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process():
             os.environ.setdefault(_THREADS, "false")
-        if self._compiled and os.environ.get(_THREADS, "").lower() in ("false", "0"):
+        serial = os.environ.get(_THREADS, "").lower() in ("false", "0") or os.environ.get("RAYON_NUM_THREADS") == "1"
+        if self._compiled and serial:  # Version 1.0 has a pool of its own.
             tokenizers.set_max_threads(1)
         try:
             loaded = tokenizers.Tokenizer.from_str(definition.decode())

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from tokenloom.arrays import Array, Ragged
 from tokenloom.errors import ConfigError
+from tokenloom.tokenizing.classic import to_classic
 from tokenloom.tokenizing.conventions import read_settings
 from tokenloom.tokenizing.definition import added_tokens, spellings, token_bytes
 from tokenloom.tokenizing.engine import Engine, shared_engine
@@ -33,7 +34,7 @@ class SubwordTokenizer(FramedTokenizer):
         try:
             original = orjson.loads(data)
             # These would cut, pad or randomise documents.
-            definition = original | {"truncation": None, "padding": None}
+            definition = to_classic(original) | {"truncation": None, "padding": None}
             if definition["model"].get("dropout"):
                 definition["model"] = definition["model"] | {"dropout": None}
             tokens = spellings(definition)
