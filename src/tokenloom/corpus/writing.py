@@ -25,9 +25,14 @@ def write_shard(folder: Path, documents: Documents, contents: Contents) -> Shard
     for column, array in columns_of(documents).items():
         columns[column] = _store(folder, f"{column}.npy", _npy(array))
     if documents.table is not None:
-        columns["table"] = _store(folder, "table.arrow", [_arrow(documents.table)])
+        columns["table"] = write_table(folder, documents.table)
     terminated = is_terminated(documents, contents)
     return ShardEntry(len(documents), len(documents.values), terminated, digest_documents(documents), columns)
+
+
+def write_table(folder: Path, table: Any) -> StoredFile:
+    """Store the metadata of one shard."""
+    return _store(folder, "table.arrow", [_arrow(table)])
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> list[StoredFile]:

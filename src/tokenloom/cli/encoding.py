@@ -1,0 +1,110 @@
+"""The options that say how input becomes documents, for every command that reads raw input."""
+
+import os
+import pkgutil
+import runpy
+import sys
+from dataclasses import MISSING, fields
+from typing import Annotated, Any
+
+import orjson
+from typer import Option
+
+import tokenloom
+from tokenloom.checks import require_choice
+from tokenloom.errors import ConfigError
+
+RECORDS = ("text", "tokens")
+"""The record types: the public classes' names in lower case. `--set` reaches all of their fields."""
+
+_RECORD, _TOKENS = "Records", "Tokenizer"
+
+RecordOption = Annotated[str, Option(help=f"The record type: {', '.join(RECORDS)}.", rich_help_panel=_RECORD)]
+FieldOption = Annotated[str | None, Option(help="The field to read. Dots reach nested ones.", rich_help_panel=_RECORD)]
+SplitOption = Annotated[
+    str | None, Option(help="One record of a text file: file, line or paragraph.", rich_help_panel=_RECORD)
+]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Any other argument of the record type.", rich_help_panel=_RECORD),
+]
+TransformOption = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="A function that maps each record; or MODULE:NAME.", rich_help_panel=_RECORD),
+]
+OnErrorOption = Annotated[str, Option(help="What a bad record gets: raise or skip.", rich_help_panel=_RECORD)]
+TokenizerOption = Annotated[
+    str | None, Option(help="A hub name, a folder, a tokenizer.json, or 'bytes'.", rich_help_panel=_TOKENS)
+]
+EosOption = Annotated[str | None, Option(help="The end token: an id, a spelling or 'none'.", rich_help_panel=_TOKENS)]
+BosOption = Annotated[str | None, Option(help="The start token, likewise.", rich_help_panel=_TOKENS)]
+PadOption = Annotated[str | None, Option(help="The padding token, likewise.", rich_help_panel=_TOKENS)]
+ParseSpecialOption = Annotated[
+    bool, Option("--parse-special", help="Read special tokens' spellings as those tokens.", rich_help_panel=_TOKENS)
+]
+
+
+class _Name(os.PathLike[str]):
+    """A path that stays as it was typed. `pathlib` would spoil a URL."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __fspath__(self) -> str:
+        return self._text
+
+
+def as_paths(inputs: list[str]) -> list[os.PathLike[str]]:
+    """Arguments as inputs that are never taken for texts, however they are misspelt."""
+    return [_Name(text) for text in inputs]
+
+
+def record_from(name: str, settings: list[str] | None, **options: str | None) -> Any:
+    """The record that `--record`, `--set` and the options with names of their own describe."""
+    kind = getattr(tokenloom, require_choice("--record", name.lower(), RECORDS).title())
+    known = {field.name: field for field in fields(kind) if field.init}
+    given = {key: value for key, value in options.items() if value is not None}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        given[key.replace("-", "_")] = value
+        if not equals:
+            raise ConfigError(f"--set {setting} has no value; write --set NAME=VALUE.")
+    if unknown := given.keys() - known.keys():
+        raise ConfigError(f"--record {name} has no setting {min(unknown)!r}; it has {', '.join(known)}.")
+    for key, field in known.items():
+        if key not in given and field.default is MISSING and field.default_factory is MISSING:
+            raise ConfigError(f"--record {name} needs --set {key}=VALUE.")
+    return kind(**{key: text if known[key].type in (str, "str") else _value(text) for key, text in given.items()})
+
+
+def special_tokens(**tokens: str | None) -> dict[str, Any]:
+    """`--eos`, `--bos` and `--pad` as keyword arguments."""
+    return {
+        name: False if text == "none" else int(text) if text.isascii() and text.isdigit() else text
+        for name, text in tokens.items()
+        if text is not None
+    }
+
+
+def transform_from(reference: str | None) -> Any:
+    """The function that `--transform` names."""
+    if reference is None:
+        return None
+    place, _, name = reference.rpartition(":")
+    script = place.endswith(".py")
+    sys.path.append(os.path.dirname(os.path.abspath(place)) if script else os.getcwd())
+    try:
+        return runpy.run_path(place)[name] if script else pkgutil.resolve_name(f"{place}:{name}")
+    except Exception as error:
+        raise ConfigError(
+            f"--transform {reference} cannot be loaded ({type(error).__name__}: {error}). "
+            "Give FILE.py:NAME or MODULE:NAME."
+        ) from None
+
+
+def _value(text: str) -> Any:
+    """A JSON value, or else the text itself."""
+    try:
+        return orjson.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text

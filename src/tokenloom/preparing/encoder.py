@@ -1,0 +1,162 @@
+"""Input to documents: read, transform, encode by record type, add the table. The same in every process."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from tokenloom.checks import require_choice, require_flags, require_int
+from tokenloom.corpus.digest import digest_json
+from tokenloom.documents import Contents, Documents
+from tokenloom.errors import ConfigError, InputError
+from tokenloom.preparing.identity import identity_of
+from tokenloom.preparing.metadata import metadata_columns, table_of
+from tokenloom.records.lookup import fields_found
+from tokenloom.records.protocol import Record, Tally
+from tokenloom.sources import Bad, Block, Piece, RecordBatch, read
+from tokenloom.tokenizing import load_tokenizer
+from tokenloom.tokenizing.protocol import Tokenizer
+
+Transform = Callable[[dict[str, Any]], Any]
+
+_REVISION = 1
+"""Raise this when the same input and settings come to give other documents, or other pieces."""
+
+
+@dataclass
+class Encoded:
+    """What about a megabyte of input gave."""
+
+    documents: Documents | None
+    consumed: int
+    """The bytes of the file, as stored, that were used up."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    first_fault: str | None = None
+    """The place and the cause of the first bad record that was skipped."""
+    fields: str | None = None
+    """The fields of the first record, where metadata was asked for."""
+
+
+class Encoder:
+    """Checks and holds every setting that documents depend on. The arguments are those of `prepare`."""
+
+    def __init__(
+        self,
+        *,
+        tokenizer: Any,
+        record: Record,
+        transform: Transform | None = None,
+        metadata: Any = (),
+        on_error: str = "raise",
+        eos: int | str | None = None,
+        bos: int | str | None = None,
+        pad: int | str | None = None,
+        parse_special: bool = False,
+    ) -> None:
+        if not isinstance(record, Record):
+            raise ConfigError(f"record={record!r} is not a record type; give an instance, such as tl.Text('text').")
+        if transform is not None and not callable(transform):
+            raise ConfigError(f"transform={transform!r} is not a function; give one that takes a record.")
+        require_flags(parse_special=parse_special)
+        self.record, self.transform = record, transform
+        self.on_error = require_choice("on_error", on_error, ("raise", "skip"))
+        self.columns = metadata_columns(metadata)
+        self.tokenizer: Tokenizer | None = None
+        if tokenizer is not None:
+            self.tokenizer = load_tokenizer(tokenizer, eos=eos, bos=bos, pad=pad, parse_special=parse_special)
+        self.contents = record._contents(self.tokenizer)
+        if tokenizer is None:
+            self.contents = _with_special_ids(self.contents, eos, bos, pad)
+        reading = record._reading(self.tokenizer)
+        wanted = None if transform or reading.fields is None else (*reading.fields, *self.columns.values())
+        self.reading = replace(reading, fields=wanted)
+
+    def digest(self) -> str | None:
+        """A digest of the settings, or None if they hold code or data whose sameness cannot be established."""
+        record: Any = self.record
+        code = identity_of([type(record), [getattr(record, each.name) for each in fields(record)], self.transform])
+        tokenizer = self.tokenizer and self.tokenizer.fingerprint
+        rest = [tokenizer, vars(self.contents), list(self.columns.items()), self.on_error]
+        return code and digest_json([_REVISION, code, *rest])
+
+    def encode(self, source: Piece | Block | Iterable[Any]) -> Iterator[Encoded]:
+        """The documents of a piece, a block or an iterable, in order."""
+        blank = isinstance(source, Piece) and source.file.format == "text" and self.reading.split == "file"
+        for batch in read(source, self.reading):
+            blank = blank and not len(batch) and not batch.bad
+            yield self._encode_batch(batch)
+        if blank:
+            yield Encoded(None, 0, Counter(blank_file=1))
+
+    def _encode_batch(self, batch: RecordBatch) -> Encoded:
+        tally = Tally()
+        encoded = Encoded(None, batch.consumed, tally.dropped, tally.notes)
+        if self.transform is not None:
+            batch = self._transformed(batch, self.transform, tally)
+        rows, documents = self.record._encode(batch, self.tokenizer, tally) if len(batch) else ([], None)
+        if bad := [*batch.bad, *(Bad(int(batch.lines[row]), *cause) for row, *cause in sorted(tally.faults))]:
+            first = min(bad, key=lambda each: each.line)
+            if self.on_error == "raise":
+                raise InputError(f"{first.message} {_OR_SKIP}", batch.file, first.line)
+            encoded.skipped.update(each.reason for each in bad)
+            encoded.first_fault = str(InputError(first.message, batch.file, first.line))
+        if rows and documents is not None:
+            table, notes = table_of(batch, rows, self.columns)
+            encoded.documents = replace(documents, table=table)
+            encoded.notes.update(notes)
+            encoded.fields = fields_found(batch, rows[0]) if notes else None
+        return encoded
+
+    def _transformed(self, batch: RecordBatch, transform: Transform, tally: Tally) -> RecordBatch:
+        lines, records, bad = [], [], list(batch.bad)
+        for line, record in zip(batch.lines.tolist(), batch.records, strict=True):
+            try:
+                # Copies keep the caller's records as they were, and tell apart the turns of a dict yielded twice.
+                results = [self._as_record(result) for result in _listed(transform(dict(record)))]
+            except (MemoryError, ImportError, OSError):
+                raise  # The machine's faults are not the record's, and a skip would be stored for good.
+            except Exception as error:
+                bad.append(Bad(line, "transform_failed", _transform_fault(error)))
+                if self.on_error == "raise":
+                    break
+                continue
+            if not results:
+                tally.dropped["dropped_by_transform"] += 1
+            records += results
+            lines += [line] * len(results)
+        return RecordBatch(batch.file, lines, records, bad)
+
+    def _as_record(self, result: Any) -> dict[str, Any]:
+        if isinstance(result, str):
+            return {self.reading.text_field: result}
+        if isinstance(result, Mapping):
+            return dict(result)
+        raise TypeError(f"it gave {result!r:.60}, not a dict, a string, a list of them or None")
+
+
+_OR_SKIP = "To skip and count bad records, use on_error='skip' (--on-error skip)."
+
+
+def _listed(result: Any) -> Iterable[Any]:
+    if result is None:
+        return []
+    return result if isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping) else [result]
+
+
+def _transform_fault(error: Exception) -> str:
+    from traceback import extract_tb
+
+    frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename != __file__]
+    place = f" (in {frames[0].name}, {frames[0].filename} line {frames[0].lineno})" if frames else ""
+    return f"The transform failed on this record with {type(error).__name__}: {error!s:.300}{place}."
+
+
+def _with_special_ids(contents: Contents, eos: Any, bos: Any, pad: Any) -> Contents:
+    if bos is not None or isinstance(eos, str) or isinstance(pad, str):
+        raise ConfigError(
+            "Without a tokenizer, ids are stored as given: leave out bos=, and give eos= and pad= as ids."
+        )
+    given = {"eos": eos, "pad": pad}
+    ids: dict[str, Any] = {f"{k}_id": require_int(k, v, 0, 2**32 - 1) for k, v in given.items() if v is not None}
+    return replace(contents, **ids)

@@ -1,0 +1,133 @@
+"""Tells whether a function is still the one that made stored tokens.
+
+The user's code counts by what it does: its instructions, defaults and closure, and the globals, classes and modules
+that it reaches. Installed code counts by name and version. What a function reads from files, the environment or the
+clock while it runs cannot be seen.
+"""
+
+import copyreg
+import dis
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cached_property
+from importlib import import_module
+from importlib.util import resolve_name
+from types import CodeType, FunctionType, GetSetDescriptorType, MappingProxyType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import xxhash
+
+_ATOMS = (type(None), type(...), bool, int, float, complex, str)
+_REACHES_ANYTHING = {"eval", "exec", "globals", "__import__"}
+_BOOKKEEPING = {"__builtins__", "__spec__", "__loader__", "__file__", "__cached__", "__path__", "__doc__"}
+_BOOKKEEPING |= {"__firstlineno__", "__slotnames__", "__warningregistry__", "_abc_impl"}
+
+
+def identity_of(value: Any) -> str | None:
+    """A digest that is the same in any process for the same code and data, or None if there can be none."""
+    try:
+        return _Walk().digest(value).hex()
+    except Exception:  # Any object may refuse to describe itself, in any way.
+        return None
+
+
+class _Walk:
+    def __init__(self) -> None:
+        # Holding each object keeps its id from being used again.
+        self._seen: dict[int, tuple[Any, bytes]] = {}
+
+    def digest(self, value: Any) -> bytes:
+        if type(value) in _ATOMS:
+            return xxhash.xxh3_128_digest(ascii(value).encode())
+        if id(value) not in self._seen:
+            name = value.__qualname__ if isinstance(value, FunctionType | type) else type(value).__name__
+            self._seen[id(value)] = value, self.digest(f"back to {name}")
+            hasher = xxhash.xxh3_128(self.digest(type(value).__name__))
+            if type(value) in (bytes, bytearray):
+                hasher.update(value)
+            elif type(value) in (set, frozenset):
+                hasher.update(b"".join(sorted(map(self.digest, value))))
+            else:
+                for part in _parts(value):
+                    hasher.update(self.digest(part))
+            self._seen[id(value)] = value, hasher.digest()
+        return self._seen[id(value)][1]
+
+
+def _parts(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return value
+    if type(value) in (dict, MappingProxyType):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, CodeType):
+        names = [value.co_names, value.co_varnames, value.co_freevars]
+        arguments = [value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount]
+        return [value.co_code, value.co_consts, value.co_exceptiontable, value.co_flags, *names, *arguments]
+    if isinstance(value, FunctionType):
+        return _function_parts(value)
+    if isinstance(value, ModuleType):
+        return _release(value.__name__) or [_members(value)]
+    if isinstance(value, type):
+        release = _release(value.__module__)
+        return [value.__qualname__, release or [value.__bases__, _members(value)]]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, cached_property):
+        return [value.func]
+    if isinstance(value, GetSetDescriptorType | MemberDescriptorType):
+        return [value.__name__]
+    reducer: Any = copyreg.dispatch_table.get(type(value))
+    reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        module = getattr(value, "__module__", None) or type(value).__module__
+        return [reduced, _release(module) or value.__wrapped__]
+    return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
+
+
+def _function_parts(function: FunctionType) -> list[Any]:
+    code, space = function.__code__, function.__globals__
+    closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    if release := _release(space.get("__name__", "")):
+        return [release, code.co_qualname, closure]
+    used: list[Any] = []
+    for steps in _instructions(code):
+        for index, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                if step.argval in _REACHES_ANYTHING:
+                    raise LookupError(step.argval)
+                used.append([space[step.argval]] if step.argval in space else [])
+            elif step.opname == "IMPORT_NAME":
+                level, names = steps[index - 2].argval, steps[index - 1].argval
+                name = resolve_name("." * level + step.argval, space.get("__package__"))
+                used.append(import_module(name))
+                if not _release(name):
+                    __import__(name, fromlist=names or ())
+    return [code, function.__defaults__, function.__kwdefaults__, vars(function), closure, used]
+
+
+def _instructions(code: CodeType) -> Iterator[list[dis.Instruction]]:
+    yield [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _members(owner: Any) -> dict[str, Any]:
+    return {name: member for name, member in vars(owner).items() if name not in _BOOKKEEPING}
+
+
+def _release(module: str) -> list[Any] | None:
+    """What stands for a module that is installed, or None for the user's own."""
+    top = module.partition(".")[0]
+    path = getattr(sys.modules.get(module), "__file__", None) or getattr(sys.modules.get(top), "__file__", None)
+    if top == "tokenloom":
+        return [module]
+    if path and not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)) and top != "__main__":
+        version = getattr(sys.modules.get(top), "__version__", None)
+        return [module, str(version or os.stat(path).st_mtime_ns)]
+    standard = path is None or path.startswith((sysconfig.get_path("stdlib"), os.path.join(sys.base_prefix, "DLLs")))
+    return [module] if top in sys.stdlib_module_names and standard else None

@@ -1,0 +1,128 @@
+"""The table that gives each document's file and line, and the fields that the user asked to keep."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokenloom.documents import join_tables
+from tokenloom.errors import ConfigError, InputError
+from tokenloom.records.lookup import MISSING, arrow_column, require_name, values_of
+from tokenloom.sources import RecordBatch
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from numpy.typing import ArrayLike
+
+_REMEDY = "Give the field one type in all records, with a transform if need be, or leave it out of the metadata."
+
+
+def metadata_columns(metadata: Any) -> dict[str, str]:
+    """The field that each column keeps, from a name, a list of names or a mapping from column to field."""
+    if not isinstance(metadata, Mapping):
+        names = list(metadata) if isinstance(metadata, Iterable) and not isinstance(metadata, str) else [metadata]
+        for name in names:
+            require_name("metadata", name)
+        metadata = {name: name for name in (sorted(names) if isinstance(metadata, set | frozenset) else names)}
+    for column, name in metadata.items():
+        require_name("metadata", column)
+        require_name("metadata", name)
+        if column in ("file", "line"):
+            raise ConfigError(
+                f"The metadata column {column!r} already says where each document came from. Keep the field under "
+                f"another name: metadata={{'source_{column}': {name!r}}}, or --metadata source_{column}={name}."
+            )
+    return dict(metadata)
+
+
+def missing_note(column: str) -> str:
+    """The note that counts the documents whose records lack a column's field."""
+    return f"missing_metadata:{column}"
+
+
+def table_of(batch: RecordBatch, rows: list[int], columns: dict[str, str]) -> tuple[pa.Table, dict[str, int]]:
+    """The table of these rows of a batch, and notes on the fields that some of them lack."""
+    import pyarrow as pa
+
+    lines = batch.lines[rows]
+    arrays = {"file": file_column([batch.file], [len(rows)]), "line": _integers(lines, "int64")}
+    notes = {}
+    for column, name in columns.items():
+        if (array := arrow_column(batch, name)) is not None:
+            array = array if len(rows) == len(batch) else array.take(_integers(rows, "int64"))
+            arrays[column] = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+            continue
+        values = values_of(batch, name)
+        if missing := sum(values[row] is MISSING for row in rows):
+            notes[missing_note(column)] = missing
+        kept = [None if values[row] is MISSING else values[row] for row in rows]
+        if isinstance(array := _array_or_fault(kept), str):
+            first = bisect_left(range(len(kept)), True, key=lambda n: isinstance(_array_or_fault(kept[: n + 1]), str))
+            raise InputError(
+                f"The metadata field {name!r} holds {kept[first]!r:.80}, which does not fit its column ({array}). "
+                + _REMEDY,
+                batch.file,
+                int(lines[first]),
+            )
+        arrays[column] = array
+    return pa.Table.from_arrays(list(arrays.values()), list(arrays)), notes
+
+
+def file_column(paths: Sequence[str], counts: Sequence[int]) -> pa.DictionaryArray:
+    """Each path `counts[i]` times. It is built from buffers because `pa.array` imports pandas, which is slow."""
+    import pyarrow as pa
+
+    places: dict[str, int] = {}
+    indices = np.repeat([places.setdefault(path, len(places)) for path in paths], counts)
+    names = [path.encode(errors="backslashreplace") for path in places]
+    offsets = np.cumsum([0, *map(len, names)], dtype=np.int32)
+    dictionary = pa.StringArray.from_buffers(len(names), pa.py_buffer(offsets), pa.py_buffer(b"".join(names)))
+    return pa.DictionaryArray.from_arrays(_integers(indices, "int32"), dictionary)
+
+
+def widened(schema: pa.Schema | None, table: pa.Table) -> pa.Schema:
+    """A schema that holds both `table` and the tables of `schema`, or an error that says where they differ."""
+    import pyarrow as pa
+
+    if schema is None or schema == table.schema:
+        return table.schema
+    return pa.schema([_widened_field(field, table) for field in schema])
+
+
+def _widened_field(field: pa.Field, table: pa.Table) -> pa.Field:
+    import pyarrow as pa
+
+    column = table.column(field.name)
+    try:
+        return join_tables([pa.Table.from_batches([], pa.schema([field])), table.select([field.name])]).field(0)
+    except pa.ArrowException:
+        row = next((row for row, value in enumerate(column) if value.is_valid), 0)
+        raise InputError(
+            f"The metadata column {field.name!r} has {column.type} values here that do not fit the {field.type} "
+            f"values of other records. {_REMEDY}",
+            table["file"][row].as_py(),
+            table["line"][row].as_py(),
+        ) from None
+
+
+def _array_or_fault(values: list[Any]) -> pa.Array | str:
+    import pyarrow as pa
+
+    kinds = set(map(type, values))
+    # Arrow would turn these into floats and bytes in silence.
+    if {bool, float} <= kinds or {str, bytes} <= kinds:
+        return "other records have another type"
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, ValueError, TypeError) as error:
+        return f"{error!s:.200}"
+
+
+def _integers(numbers: ArrayLike, dtype: str) -> pa.Array:
+    import pyarrow as pa
+
+    array = np.ascontiguousarray(numbers, dtype)
+    return pa.Array.from_buffers(pa.type_for_alias(dtype), len(array), [None, pa.py_buffer(array)])

@@ -1,0 +1,42 @@
+"""A progress bar on standard error, with the rate and the time left."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Progress:
+    """Counts work done, from any thread. With no bar behind it, it does nothing."""
+
+    def __init__(self, bar: Any = None) -> None:
+        self._bar = bar
+
+    def advance(self, amount: int) -> None:
+        """Count `amount` as done now."""
+        if self._bar is not None:
+            self._bar.advance(self._bar.task_ids[0], amount)
+
+    def discount(self, amount: int) -> None:
+        """Take work that was done before off the total, so that it does not flatter the rate."""
+        if self._bar is not None and (task := self._bar.tasks[0]).total is not None:
+            self._bar.update(task.id, total=task.total - amount)
+
+
+@contextmanager
+def progress_bar(label: str, total_bytes: int | None, shown: bool | None) -> Iterator[Progress]:
+    """A bar that counts bytes. `shown=None` shows it in a terminal or a notebook."""
+    if shown is None:
+        shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not shown:
+        yield Progress()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    clock = progress.TimeRemainingColumn(elapsed_when_finished=True) if total_bytes else progress.TimeElapsedColumn()
+    console = Console(stderr=True)
+    with progress.Progress(label, *columns, clock, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
+        bar.add_task(label, total=total_bytes)
+        yield Progress(bar)
