@@ -13,6 +13,8 @@ import numpy as np
 from tokenloom.errors import InputError
 from tokenloom.sources.types import BATCH_BYTES, MAX_RECORD_BYTES, Bad, Piece, Raw, Reading, RecordBatch, Unreadable
 
+LONE_RETURNS = "The lines of this file end in a carriage return alone. Save it with LF or CRLF line ends."
+
 _SIGNATURES = {
     b"\x1f\x8b": "This is gzip data. Add .gz to its name.",
     b"\x28\xb5\x2f\xfd": "This is zstd data. Add .zst to its name.",
@@ -105,16 +107,26 @@ def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
+def is_binary(head: bytes) -> bool:
+    """Whether a file starts with more zero bytes than text picks up by accident."""
+    return head.count(b"\0", 0, 1024) > 2
+
+
 def head_fault(head: bytes, by_line: bool) -> str | None:
     """Why a file that starts so is not text that can be read, if it is not."""
     for signature, message in _SIGNATURES.items():
         if head.startswith(signature):
             return message
-    if b"\0" in head[:1024]:
+    if is_binary(head):
         return "This is binary data or UTF-16 text: it holds zero bytes. Leave it out, or save it as UTF-8."
     if by_line and b"\n" not in head and b"\r" in head[:-1]:
-        return "The lines of this file end in a carriage return alone. Save it with LF or CRLF line ends."
+        return LONE_RETURNS
     return None
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether the disk or the network failed, which is never skipped. Decoders report damage as a bare OSError."""
+    return isinstance(error, OSError) and (bool(error.errno) or type(error) is not OSError)
 
 
 def bad_bytes(line: int, data: bytes) -> Bad | None:
@@ -128,10 +140,11 @@ def bad_bytes(line: int, data: bytes) -> Bad | None:
 
 
 class _Range(io.RawIOBase):
-    """The stored bytes of a piece, all of which must be there."""
+    """The stored bytes of a piece, which must be as many as when it was cut."""
 
     def __init__(self, stream: BinaryIO, piece: Piece) -> None:
         self._stream, self._path, self._size = stream, piece.file.path, piece.stop - piece.start
+        self._last = piece.stop == piece.file.size
         self.used = 0
         if piece.start:
             stream.seek(piece.start)
@@ -141,9 +154,10 @@ class _Range(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         size = min(size, self._size - self.used)
-        data = self._stream.read(size) if size else b""
-        if size and not data:
-            raise InputError("The file became shorter while it was read. Run again once it is finished.", self._path)
+        data = self._stream.read(size or int(self._last))
+        if bool(size) != bool(data):
+            change = "shorter" if size else "longer"
+            raise InputError(f"The file is {change} than when it was found. Run again once it is written.", self._path)
         self.used += len(data)
         return data
 
@@ -157,8 +171,8 @@ def _decompressed(stored: _Range, compression: str | None) -> Iterator[bytes]:
         if not stored.used:
             raise EOFError("the file is empty")
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        if (type(error) is not OSError and isinstance(error, OSError)) or getattr(error, "errno", None):
-            raise  # The disk or the network failed, and another try may work.
+        if is_outage(error):
+            raise
         raise Unreadable(
             f"The {compression} data is cut short or damaged ({error}), so nothing from here on can be read. "
             f"Fetch the file again, or rename it if it is not {compression} data."

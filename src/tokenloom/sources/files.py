@@ -1,6 +1,7 @@
 """One input file, local or remote: what it is, and whether it has changed."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -85,9 +86,14 @@ def is_url(path: str) -> bool:
     return bool(separator) and protocol.replace("::", "").replace("+", "").isalnum()
 
 
+def is_web(path: str) -> bool:
+    """Whether `path` is on a web server, which lists no folders and need not serve byte ranges."""
+    return path.startswith(("http://", "https://"))
+
+
 def without_query(url: str) -> str:
     """A web address less its query, which hides the extension and often holds a signature."""
-    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+    return url.partition("?")[0] if is_web(url) else url
 
 
 def store_of(url: str) -> tuple[Any, str]:
@@ -119,6 +125,7 @@ def reporting(path: str) -> Iterator[None]:
         if not isinstance(error, OSError) and not is_url(path):
             raise
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        cause = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", cause)
         raise InputError(f"This cannot be read ({cause}). Check the name and your access to it.", path) from error
 
 

@@ -11,11 +11,13 @@ from difflib import get_close_matches
 from typing import Any
 
 from tokenloom.errors import ConfigError, InputError, TokenloomWarning
+from tokenloom.sources.content import is_binary
 from tokenloom.sources.files import (
     FORMATS,
     InputFile,
     extensions_of,
     is_url,
+    is_web,
     local_file,
     remote_file,
     reporting,
@@ -93,7 +95,7 @@ def _like_a_path(text: str) -> bool:
         return is_url(text) or bool(_PATH_MARK.search(text))
     inner, outer = extensions_of(text)
     folder = os.path.dirname(_WILDCARD.split(text)[0])
-    return inner in FORMATS or bool(outer) or os.path.isdir(folder)
+    return inner in FORMATS or bool(outer) or (bool(folder.strip("/")) and os.path.isdir(folder))
 
 
 def _expand(name: str, excluded: str | None) -> list[InputFile]:
@@ -118,8 +120,7 @@ def _expand(name: str, excluded: str | None) -> list[InputFile]:
 
 def _expand_url(url: str, excluded: str | None) -> list[InputFile]:
     store, name = store_of(url)
-    web = url.startswith(("http://", "https://"))
-    if not web and _WILDCARD.search(name):
+    if not is_web(url) and _WILDCARD.search(name):
         root, found = _WILDCARD.split(name)[0].rpartition("/")[0], store.glob(name, detail=True)
         for folder in [path for path, info in found.items() if info["type"] == "directory"]:
             found.update(store.find(folder, detail=True))
@@ -162,7 +163,7 @@ def _sift(name: str, files: list[InputFile]) -> list[InputFile]:
     """The files of a folder or glob that are data. Whatever is left out is named, and a doubtful mix is refused."""
     files.sort(key=lambda file: file.path.split("/"))
     unknown = [file for file in files if extensions_of(file.path)[0] not in FORMATS]
-    binary = {file.path for file in unknown if _is_binary(file)}
+    binary = {file.path for file in unknown if _is_binary_file(file)}
     companions = {file.path for file in files if _COMPANION.fullmatch(os.path.basename(file.path))} - binary
     data = [file for file in files if file.path not in binary and file.path not in companions]
     others = [file for file in unknown if file.path not in binary and file.path not in companions]
@@ -184,13 +185,13 @@ def _sift(name: str, files: list[InputFile]) -> list[InputFile]:
     return data
 
 
-def _is_binary(file: InputFile) -> bool:
+def _is_binary_file(file: InputFile) -> bool:
     """Whether a local file is plainly no text. Any other that is not becomes a bad record when it is read."""
     if file.compression or is_url(file.location):
         return False
     with file.open() as stream:
         head = stream.read(1024)
-    return head.startswith(b"%PDF-") or (b"\0" in head and not head.startswith((b"\xff\xfe", b"\xfe\xff")))
+    return head.startswith(b"%PDF-") or (is_binary(head) and not head.startswith((b"\xff\xfe", b"\xfe\xff")))
 
 
 def _hidden(name: str) -> bool:

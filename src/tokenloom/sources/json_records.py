@@ -15,12 +15,15 @@ from tokenloom.sources.content import Content, bad_bytes
 from tokenloom.sources.types import Bad, Raw, Reading, Record, RecordBatch, Unreadable
 
 _OPEN_OBJECT = re.compile(rb'\s*\{(?:[^\n]*[\[{])?[ \t\r]*\n|\s*\{[^\n]*,[ \t\r]*\n\s*"')
+_LINES_AFTER_THE_FIRST = re.compile(rb"[^\n]*+\n\{[^\n]*\}\r?\n\{")
 _MARKS = bytes(byte in b'"[]{},\n' for byte in range(256))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
 def shape(head: bytes) -> Literal["lines", "array", "objects"]:
     """How a file that starts so holds its records. Its extension is no guide."""
+    if _LINES_AFTER_THE_FIRST.match(head):
+        return "lines"
     if head.lstrip().startswith(b"["):
         return "array"
     return "objects" if _OPEN_OBJECT.match(head) else "lines"

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from tokenloom.errors import InputError
 from tokenloom.sources.columns import arrow_parts
+from tokenloom.sources.content import is_outage
 from tokenloom.sources.files import InputFile
 from tokenloom.sources.types import BATCH_BYTES, Bad, Piece, Raw, Reading, Unreadable, no_records
 
@@ -74,8 +75,7 @@ def _open(stream: BinaryIO, file: InputFile) -> Any:
 
 
 def _damage(error: Exception) -> str:
-    """Arrow reports damage as a bare OSError. Any other is the disk's or the network's, and is not to be skipped."""
-    if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+    if is_outage(error):
         raise error
     return " ".join(str(error).split()).rstrip(".")
 

@@ -8,12 +8,13 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from tokenloom.sources.columns import checked_batch
-from tokenloom.sources.content import Content, bad_bytes
+from tokenloom.sources.content import LONE_RETURNS, Content, bad_bytes
 from tokenloom.sources.types import Bad, Raw, Reading, RecordBatch, Unreadable
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
@@ -36,6 +37,8 @@ def parts(content: Content, reading: Reading) -> Iterator[Raw]:
         if not (data := _more(content, 0)):
             return
     top = data.split(b"\n", _HEADER_SEARCH_LINES)
+    if b"\r" in top[0]:
+        raise Unreadable(LONE_RETURNS, line)
     index, header = _find_header(top[:_HEADER_SEARCH_LINES], line, content.file.format, reading)
     rows = _Rows(header, line + index + 1)
     held, ended = b"\n".join(top[index + 1 :]), False
@@ -53,25 +56,26 @@ def parts(content: Content, reading: Reading) -> Iterator[Raw]:
 def _more(content: Content, held: int) -> bytes:
     data = content.read_lines(held)
     if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n")
+        # Python's csv module doubles the return on Windows, unless the file is opened with newline="".
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
     return data if not data or data.endswith(b"\n") else data + b"\n"
 
 
 def _find_header(top: list[bytes], line: int, format: str, reading: Reading) -> tuple[int, _Header]:
-    """The first line that names a needed field, or else the first as wide as most, under the best separator."""
+    """The header's last line, from 0, and the header: the first row that names a field, or is as wide as most."""
     wanted = {_folded(field): field for field in reading.fields or (reading.text_field,)}
     choices = []
     for rank, separator in enumerate("\t,;|" if format == "tsv" else ",;\t|"):
-        rows = [_cells(text, separator) for text in top]
-        filled = [sum(map(bool, row)) for row in rows]
-        usual = Counter(len(row) for row, count in zip(rows, filled, strict=True) if count).most_common(1)
-        for index, row in enumerate(rows):
-            named = len(wanted.keys() & map(_folded, row))
-            # A title is narrower than the header. Were rows as full passed over, they could be data.
-            below_title = max(filled[:index], default=0) < max(filled[index], 2)
-            if filled[index] and below_title and (named or usual[0][0] == len(row)):
-                plain = filled[index] < 2
-                choices.append(((not named, plain and not named, index, -filled[index], rank), index, separator, row))
+        rows = list(_first_rows(top, separator))
+        filled = [sum(map(bool, row)) for _, row in rows]
+        usual = Counter(len(row) for _, row in rows if any(row)).most_common(1)
+        for number, (index, row) in enumerate(rows):
+            named, fits = bool(wanted.keys() & map(_folded, row)), any(row) and usual[0][0] == len(row)
+            # A title is narrower than the header, or has a blank row below it. Any other row above could be data.
+            above = [filled[other] for other in range(number) if filled[other + 1]]
+            if (named or fits) and max(above, default=0) < max(filled[number], 2):
+                merit = (not named, not fits or filled[number] < 2, index, -filled[number], rank)
+                choices.append((merit, index, separator, row))
     if not choices:
         raise Unreadable("No header was found. Put the columns' names on the first line.", line)
     _, index, separator, names = min(choices)
@@ -84,12 +88,12 @@ def _find_header(top: list[bytes], line: int, format: str, reading: Reading) -> 
     return index, _Header(tuple(names), separator, top[index] + b"\n")
 
 
-def _cells(text: bytes, separator: str) -> list[str]:
-    try:
-        row = next(csv.reader([text[:100_000].decode(errors="replace")], delimiter=separator), [])
-    except csv.Error:
-        return []
-    return [cell.strip() for cell in row]
+def _first_rows(top: list[bytes], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's last line, from 0, and its cells, up to any cell too large for a name."""
+    reader = csv.reader((text.decode(errors="replace") for text in top), delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):
+        for row in reader:
+            yield reader.line_num - 1, [cell.strip() for cell in row]
 
 
 def _folded(name: str) -> str:
@@ -105,9 +109,13 @@ class _Rows:
         mark = re.escape(self._separator)
         cell = rb'(?:%s|(?!")[^%s\r\n]*+)' % (_QUOTED, mark)
         blank = rb'(?![ \t%s]*+\n|""(?:%s"")++\n)' % (mark, mark)
-        self._good = re.compile(rb"%s%s(?:%s%s){%d}+\n" % (blank, cell, mark, cell, self._width - 1))
-        self._any = re.compile(rb"%s(?:%s%s)*+\n" % (cell, mark, cell))
-        self._open = re.compile(rb'(?:%s%s)*+"[^"]*+(?:""[^"]*+)*+\Z' % (cell, mark))
+        # Spaces after a separator are layout only where the header has them too.
+        padded = 0 < header.text.count(self._separator + b" ") == header.text.count(self._separator)
+        self._padding = re.compile(rb"(?:\A|(%s) *+)(%s)" % (mark, cell)) if padded else None
+        gap = mark + b" *+" * padded
+        self._good = re.compile(rb"%s%s(?:%s%s){%d}+\n" % (blank, cell, gap, cell, self._width - 1))
+        self._any = re.compile(rb"%s(?:%s%s)*+\n" % (cell, gap, cell))
+        self._open = re.compile(rb'(?:%s%s)*+"[^"]*+(?:""[^"]*+)*+\Z' % (cell, gap))
         self._quoted = re.compile(_QUOTED)
 
     def split(self, data: bytes, ended: bool) -> tuple[list[bytes], list[int], list[Bad], int]:
@@ -128,7 +136,7 @@ class _Rows:
                     )
                     bad.extend(Bad(line + offset, "ambiguous_quotes", message) for offset in range(count))
                 elif row != repeated:
-                    kept.append(row)
+                    kept.append(self._padding.sub(rb"\1\2", row) if self._padding else row)
                     lines.append(line)
             elif not ended and self._open.match(data, start):
                 break
@@ -152,7 +160,7 @@ class _Rows:
     def _irregular(self, data: bytes, start: int, line: int) -> tuple[bytes, bytes | Bad | None]:
         """The text of a row that breaks the rules, and what it comes to: a regular row, a fault or nothing."""
         row = data[start : data.index(b"\n", start) + 1]
-        cells = row[:-1].split(self._separator)
+        cells = [cell.lstrip(b" ") if self._padding else cell for cell in row[:-1].split(self._separator)]
         if all(cell.strip() in (b"", b'""') for cell in cells):
             return row, None
         # Much TSV is written with no quoting at all.

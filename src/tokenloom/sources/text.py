@@ -31,11 +31,13 @@ def _last_record_end(data: bytes, split: str) -> int:
 
 def _parse(raw: Raw, reading: Reading) -> RecordBatch:
     data: bytes = raw.data.replace(b"\r\n", b"\n") if b"\r" in raw.data else raw.data
+    # Decoding line by line keeps one wide character from widening a whole batch.
+    lines = [data] if reading.split == "file" else data.removesuffix(b"\n").split(b"\n")
     try:
-        text, clean = data.decode(), True
+        texts, clean = list(map(bytes.decode, lines)), True
     except UnicodeDecodeError:
-        text, clean = data.decode(errors="surrogateescape"), False
-    found = list(_split(text, raw.first_line, reading))
+        texts, clean = [line.decode(errors="surrogateescape") for line in lines], False
+    found = list(_split(enumerate(texts, raw.first_line), reading))
     faults = [] if clean else [bad_bytes(line, text.encode(errors="surrogateescape")) for line, text in found]
     if faults:
         found = [record for record, fault in zip(found, faults, strict=True) if not fault]
@@ -45,8 +47,7 @@ def _parse(raw: Raw, reading: Reading) -> RecordBatch:
     )
 
 
-def _split(text: str, first_line: int, reading: Reading) -> Iterator[tuple[int, str]]:
-    lines = enumerate([text] if reading.split == "file" else text.removesuffix("\n").split("\n"), first_line)
+def _split(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[tuple[int, str]]:
     if reading.split != "paragraph":
         return lines if reading.keep_blank else (line for line in lines if line[1] and not line[1].isspace())
     runs = (list(run) for filled, run in groupby(lines, lambda line: bool(line[1].strip())) if filled)

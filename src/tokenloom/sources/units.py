@@ -1,12 +1,13 @@
 """Cuts files into units of work, and reads those."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
 from tokenloom.sources import iterables, json_records, tables, text
 from tokenloom.sources.content import Content, count_lines, head_fault
-from tokenloom.sources.files import InputFile
+from tokenloom.sources.files import InputFile, is_web
 from tokenloom.sources.types import BATCH_BYTES, Block, Piece, Raw, Reading, RecordBatch, Unreadable, no_records
 
 MIN_PIECE_BYTES = 4 << 20
@@ -66,7 +67,7 @@ def _piece_bytes(file_size: int) -> int:
 
 
 def _has_ranges(file: InputFile) -> bool:
-    if file.format not in ("text", "json"):
+    if file.format not in ("text", "json") or is_web(file.location):
         return False
     with file.open() as stream:
         content = Content(stream, Piece(file, 0, file.size, 1, file.size))
@@ -74,23 +75,18 @@ def _has_ranges(file: InputFile) -> bool:
 
 
 def _ranges(file: InputFile, target: int, paragraphs: bool) -> Iterator[Piece]:
-    start, line = 0, 1
+    """Cut at the first record's end after every `target` bytes, in one pass that counts the lines."""
+    boundary = re.compile(rb"\n[ \t\r]*+\n" if paragraphs else rb"\n")
+    start, first_line, position, line = 0, 1, 0, 1
     with file.open() as stream:
-        while start < file.size:
-            if file.size - start < target * 3 // 2:
-                yield Piece(file, start, file.size, line, file.size - start)
-                return
-            count = sum(count_lines(stream.read(min(BATCH_BYTES, left))) for left in range(target, 0, -BATCH_BYTES))
-            whole = False
-            while data := stream.readline(BATCH_BYTES):
-                ended = data.endswith(b"\n")
-                count += ended
-                if ended and (not paragraphs or (whole and data.isspace())):
-                    break
-                whole = ended
-            stop = min(stream.tell(), file.size) if data else file.size
-            yield Piece(file, start, stop, line, stop - start)
-            start, line = stop, line + count
+        while file.size - start >= target * 3 // 2 and (data := stream.read(BATCH_BYTES)):
+            match = boundary.search(data, max(start + target - position, 0))
+            if match and (stop := position + match.end()) < file.size:
+                yield Piece(file, start, stop, first_line, stop - start)
+                start, first_line = stop, line + data.count(b"\n", 0, match.end())
+            position += len(data)
+            line += count_lines(data)
+    yield Piece(file, start, file.size, first_line, file.size - start)
 
 
 def _parts(source: Piece | Iterable[Any], reading: Reading) -> Iterator[Raw]:
@@ -111,7 +107,7 @@ def _parts(source: Piece | Iterable[Any], reading: Reading) -> Iterator[Raw]:
                 yield replace(nothing, consumed=left)
 
 
-def _file_parts(stream: Any, piece: Piece, reading: Reading) -> Iterator[Raw]:
+def _file_parts(stream: BinaryIO, piece: Piece, reading: Reading) -> Iterator[Raw]:
     if piece.file.format == "parquet":
         from tokenloom.sources import parquet
 
