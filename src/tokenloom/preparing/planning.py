@@ -32,7 +32,7 @@ def plan_files(
     files: list[InputFile], reading: Reading, stock: Stock, workers: int, least_units: int
 ) -> Iterator[Unit | Reuse]:
     """The plan for files, in their order. Small files are grouped, into `least_units` or more if they go round."""
-    left = total = sum(file.size for file in files)
+    left, total = sum(file.size for file in files), sum(map(weight, files))
 
     def steps() -> Iterator[_Step]:
         nonlocal left

@@ -146,7 +146,7 @@ class _Run:
             plan = plan_iterable(self._inputs, encoder.reading)
         else:
             stock = Stock(output.finished_work(self._settings) if self._settings else ())
-            least_units = self._pool.count if self._insisted else 1
+            least_units = 4 * self._pool.count if self._insisted else 1
             plan = plan_files(self._files, encoder.reading, stock, self._pool.count, least_units)
         local = {file.path: file for file in self._files or () if not is_url(file.location)}
 
