@@ -41,7 +41,7 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Every `arange(start, start + length)`, joined."""
     shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return shifts + np.arange(len(shifts))
+    return np.asarray(shifts + np.arange(len(shifts)))
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:
@@ -74,9 +74,7 @@ class Cut(NamedTuple):
     length: Ints
 
 
-def cut_ranges(
-    starts: Ints, lengths: Ints, part_at: Callable[[Ints], Ints], start_of: Callable[[Ints], Ints]
-) -> Cut:
+def cut_ranges(starts: Ints, lengths: Ints, part_at: Callable[[Ints], Ints], start_of: Callable[[Ints], Ints]) -> Cut:
     """Cut non-empty ranges where they pass from one interval to the next, such as a document or a shard."""
     first = part_at(starts)
     inside = starts - start_of(first)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -29,6 +29,11 @@ class Contents:
     """A document of "pairs" is the chosen ids and then the rejected ones."""
     width: int | None = None
     """The numbers in one vector."""
+
+    @property
+    def array_dtype(self) -> np.dtype[Any]:
+        """NumPy's type for a value. It has no bfloat16, which is held as its 16 bits."""
+        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
 
     @property
     def padding(self) -> int:

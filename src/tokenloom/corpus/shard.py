@@ -117,7 +117,7 @@ class StoredShard(Shard):
         self._folder, self._files, self._width = folder, entry.columns, contents.width
         # Ids that came already tokenized are stored as narrowly as each shard's own allow.
         narrow = not contents.width and entry.columns["values"].size == NPY_HEADER_BYTES + 2 * entry.tokens
-        self.dtype = np.dtype("uint16" if narrow or contents.dtype == "bfloat16" else contents.dtype)
+        self.dtype = np.dtype("uint16") if narrow else contents.array_dtype
 
     def load(self, column: str) -> Array:
         """Map the column's file."""

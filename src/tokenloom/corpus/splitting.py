@@ -60,6 +60,8 @@ def _key_hashes(view: View, by: str) -> Ints:
     try:
         keys = column.cast(pa.large_string()).combine_chunks().dictionary_encode()
     except pa.ArrowException:
-        raise ConfigError(f"by={by!r} holds {column.type}, which is no key. Name a column of text or numbers.") from None
+        raise ConfigError(
+            f"by={by!r} holds {column.type}, which is no key. Name a column of text or numbers."
+        ) from None
     hashes = np.array([xxhash.xxh3_64_intdigest(key.encode()) for key in keys.dictionary.to_pylist()], np.uint64)
     return np.asarray(hashes[keys.indices.to_numpy()].view(np.int64))

@@ -156,7 +156,7 @@ class Prefix(View):
     def cut_at_shards(self, starts: Ints, lengths: Ints) -> Cut:
         return self.store.cut_at_shards(starts, lengths)
 
-    def head(self, num_tokens: int) -> View:
+    def head(self, num_tokens: int) -> Prefix:
         return Prefix(self.store, (self._documents_in(num_tokens), num_tokens))
 
     def table(self, documents: Ints | None = None) -> pa.Table:

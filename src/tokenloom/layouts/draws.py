@@ -1,0 +1,139 @@
+"""Which source each draw of a mixture comes from, by arithmetic alone."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, ceil_div, groups, interval_at, offsets_of
+
+ENDLESS = 1 << 50
+"""Stands for a number of rows that is not known, or has no end. Draws are exact below it."""
+
+
+class Draws(ABC):
+    """A sequence of draws from numbered sources."""
+
+    @abstractmethod
+    def locate(self, draws: Ints) -> tuple[Ints, Ints]:
+        """Each draw's source, and how many draws from that source came before it."""
+
+    @abstractmethod
+    def counts(self, draws: Ints) -> Ints:
+        """For each draw (a row), how many came before it from each source (a column)."""
+
+    def find(self, source: int, numbers: Ints, start: int, stop: int) -> Ints:
+        """The reverse of `locate`, for draws that lie between `start` and `stop`."""
+        low, high = np.full(len(numbers), start), np.full(len(numbers), stop)
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            passed = self.counts(middle)[:, source] > numbers
+            low, high = np.where(passed, low, middle), np.where(passed, middle, high)
+        return low
+
+
+class Turns(Draws):
+    """The sources take turns of `block` rows until each is used up. An endless block puts them one after another."""
+
+    def __init__(self, sizes: Sequence[int], block: int) -> None:
+        limits = np.array(sizes, np.int64)
+        # Within a phase, every round of turns takes the same number of rows from a source.
+        rounds = np.unique(np.concatenate([[0], limits // block, ceil_div(limits, block)]))
+        self._before = np.minimum(rounds[:, None] * block, limits)
+        self._takes = np.minimum(limits - self._before, block)
+        self._first_draws = self._before.sum(axis=1)
+
+    def locate(self, draws: Ints) -> tuple[Ints, Ints]:
+        sources, numbers = np.empty_like(draws), np.empty_like(draws)
+        for phase, index in groups(interval_at(self._first_draws, draws)):
+            edges = offsets_of(self._takes[phase])
+            rounds, place = np.divmod(draws[index] - self._first_draws[phase], edges[-1])
+            sources[index] = source = interval_at(edges, place)
+            numbers[index] = self._before[phase, source] + rounds * self._takes[phase, source] + place - edges[source]
+        return sources, numbers
+
+    def counts(self, draws: Ints) -> Ints:
+        phases = interval_at(self._first_draws, draws)
+        takes = self._takes[phases]
+        rounds, place = np.divmod(draws - self._first_draws[phases], np.maximum(takes.sum(axis=1), 1))
+        partial = np.clip(place[:, None] - (takes.cumsum(axis=1) - takes), 0, takes)
+        return np.asarray(self._before[phases] + rounds[:, None] * takes + partial)
+
+
+class Weighted(Draws):
+    """Runs of `block` rows in exact proportions. `stages` maps a first draw to the weights from there on."""
+
+    def __init__(self, stages: dict[int, Sequence[float]], block: int) -> None:
+        self._block = block
+        self._first_runs = np.array(sorted(stages), np.int64) // block
+        self._trees = [_Tree(stages[first]) for first in sorted(stages)]
+        lengths = np.diff(self._first_runs, prepend=0)
+        # Each source's runs before each stage: what the stages before it gave.
+        finished = zip([self._trees[0], *self._trees], lengths[:, None], strict=False)
+        self._before = np.cumsum([tree.counts(length)[0] for tree, length in finished], axis=0)
+
+    def locate(self, draws: Ints) -> tuple[Ints, Ints]:
+        runs, place = np.divmod(draws, self._block)
+        sources, numbers = np.empty_like(draws), np.empty_like(draws)
+        for stage, index in groups(interval_at(self._first_runs, runs)):
+            sources[index], number = self._trees[stage].locate(runs[index] - self._first_runs[stage])
+            numbers[index] = self._before[stage, sources[index]] + number
+        return sources, numbers * self._block + place
+
+    def counts(self, draws: Ints) -> Ints:
+        runs, place = np.divmod(draws, self._block)
+        counts = np.empty((len(draws), self._before.shape[1]), np.int64)
+        for stage, index in groups(interval_at(self._first_runs, runs)):
+            counts[index] = self._before[stage] + self._trees[stage].counts(runs[index] - self._first_runs[stage])
+        counts *= self._block
+        counts[np.arange(len(draws)), self.locate(draws)[0]] += place
+        return counts
+
+
+class _Tree:
+    """A node whose children weigh a and b sends round(k * a / (a + b)) of its first k draws left.
+
+    Each node errs by at most half a draw, of which a source bears its share. In a Huffman tree those shares fall at
+    least as fast as the Fibonacci numbers grow, so a source is never 1.2 draws from exact, whatever the weights.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._leaves = len(weights)
+        heap = sorted((Fraction(weight), source) for source, weight in enumerate(weights) if weight)
+        children, shares = [(0, 0)] * self._leaves, [0] * self._leaves
+        while len(heap) > 1:
+            (light, left), (heavy, right) = heapq.heappop(heap), heapq.heappop(heap)
+            heapq.heappush(heap, (light + heavy, len(children)))
+            children.append((left, right))
+            shares.append(round(light / (light + heavy) * 2**64))
+        self._root, self._children, self._shares = heap[0][1], np.array(children), np.array(shares, np.uint64)
+
+    def locate(self, draws: Ints) -> tuple[Ints, Ints]:
+        nodes, numbers = np.full(len(draws), self._root), draws.copy()
+        inner = np.flatnonzero(nodes >= self._leaves)
+        while len(inner):
+            node, number = nodes[inner], numbers[inner]
+            sent_left, goes_right = _send_left(number, self._shares[node])
+            numbers[inner] = np.where(goes_right, number - sent_left, sent_left)
+            nodes[inner] = node = self._children.ravel()[2 * node + goes_right]
+            inner = inner[node >= self._leaves]
+        return nodes, numbers
+
+    def counts(self, draws: Ints) -> Ints:
+        counts = np.zeros((len(self._children), len(draws)), np.int64)
+        counts[self._root] = draws
+        for node in range(self._root, self._leaves - 1, -1):
+            left, right = self._children[node]
+            counts[left] = _send_left(counts[node], self._shares[node : node + 1])[0]
+            counts[right] = counts[node] - counts[left]
+        return counts[: self._leaves].T
+
+
+def _send_left(draws: Ints, shares: Array) -> tuple[Ints, Array]:
+    """round(draws * share) for shares in 64-bit fixed point, and whether the next draw goes right."""
+    # The product wraps to the exact fraction; taking that from a float estimate leaves the exact whole part.
+    fraction = draws.view(np.uint64) * shares + np.uint64(1 << 63)
+    whole = np.rint(draws * (shares * 2.0**-64) + 0.5 - fraction * 2.0**-64).astype(np.int64)
+    return whole, fraction + shares >= fraction

@@ -1,0 +1,130 @@
+"""`Mix`: the rows of several layouts, in exact proportions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
+from numbers import Real
+from typing import Any
+
+from tokenloom.arrays import ceil_div
+from tokenloom.checks import require_choice, require_int
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.digest import digest_json
+from tokenloom.corpus.store import common_contents
+from tokenloom.errors import ConfigError
+from tokenloom.layouts.draws import ENDLESS, Draws, Turns, Weighted
+from tokenloom.layouts.layout import Layout, RowLayout
+
+MAX_SOURCES = 2048
+
+
+@dataclass(frozen=True)
+class Mix(Layout):
+    """One endless sequence of draws from named layouts. A source reshuffles only when it is used up.
+
+    `weights` count rows; without them, each source weighs its number of rows. `schedule={row: weights}` changes them
+    from that row on. `order` may also be "concat" or "round_robin", which give each row once an epoch. `block` draws
+    that many rows in a run from one source. `rows` is the length of an epoch. `start=loader.consumed()` goes on from
+    another mixture.
+    """
+
+    sources: Mapping[str, RowLayout]
+    weights: Mapping[str, float] | None = None
+    _: KW_ONLY
+    schedule: Mapping[int, Mapping[str, float]] | None = None
+    order: str = "weighted"
+    block: int = 1
+    rows: int | None = None
+    start: Mapping[str, int] | None = None
+
+    def __post_init__(self) -> None:
+        self._check_sources()
+        require_int("block", self.block, most=1 << 32)
+        if require_choice("order", self.order, ("weighted", "concat", "round_robin")) != "weighted":
+            if given := [name for name in ("weights", "schedule", "rows", "start") if getattr(self, name) is not None]:
+                raise ConfigError(f"order={self.order!r} gives each row once, so it takes no {given[0]}. Leave it out.")
+            return
+        if self.rows is not None:
+            self._require_whole_blocks("rows", require_int("rows", self.rows, most=ENDLESS))
+        for name, count in _mapping("start", self.start or {}).items():
+            require_int(f"start[{name!r}]", count, 0, ENDLESS)
+        self._stages()
+
+    def _check_sources(self) -> None:
+        require_int("the number of sources", len(_mapping("sources", self.sources)), most=MAX_SOURCES)
+        for name, layout in self.sources.items():
+            if not isinstance(name, str) or not isinstance(layout, RowLayout):
+                raise ConfigError(
+                    f"The source {name!r} is a {type(layout).__name__}. Give each a name as text and a Chunks, "
+                    "Packed, Padded or Windows layout."
+                )
+            if isinstance(layout.corpus, Corpus) and layout._table.num_rows == 0:
+                raise ConfigError(f"The source {name!r} is empty: its layout gives no rows. Remove it or add data.")
+        common_contents({f"source {name!r}": layout._contents for name, layout in self.sources.items()})
+        (first, form), *others = ((name, asdict(layout._form)) for name, layout in self.sources.items())
+        for name, other in others:
+            if differences := [f"{key} {form[key]} and {other[key]}" for key in form if form[key] != other[key]]:
+                raise ConfigError(
+                    f"The sources {first!r} and {name!r} give batches of different keys or shapes "
+                    f"({'; '.join(differences)}). Give their layouts the same settings."
+                )
+
+    def _stages(self) -> dict[int, Sequence[float]]:
+        stages: dict[int, Sequence[float]] = {}
+        if self.weights is not None:
+            stages[0] = self._weights("weights", self.weights)
+        for row, weights in _mapping("schedule", self.schedule or {}).items():
+            self._require_whole_blocks("a row of schedule", require_int("a row of schedule", row, 0, ENDLESS))
+            stages[int(row)] = self._weights(f"schedule[{row}]", weights)
+        if 0 not in stages:
+            if not all(isinstance(layout.corpus, Corpus) for layout in self.sources.values()):
+                raise ConfigError("A stream's size is not known, so it cannot weigh by its rows. Give weights.")
+            stages[0] = [layout._table.num_rows for layout in self.sources.values()]
+        return stages
+
+    def _weights(self, setting: str, weights: Mapping[str, float]) -> list[float]:
+        for name, weight in _mapping(setting, weights).items():
+            require_choice(f"a source in {setting}", name, self.sources)
+            if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+                raise ConfigError(f"{setting} gives {name!r} the weight {weight!r}. Give a number of at least 0.")
+        if missing := [name for name in self.sources if name not in weights]:
+            raise ConfigError(f"{setting} has no weight for {missing[0]!r}. Give it one, or 0 to leave it out.")
+        if not any(weights.values()):
+            raise ConfigError(f"All of {setting} are 0. Give some source a weight.")
+        return [float(weights[name]) for name in self.sources]
+
+    def _require_whole_blocks(self, setting: str, rows: int) -> None:
+        if rows % self.block:
+            raise ConfigError(f"{setting}, {rows}, would cut a block of {self.block}. Give a multiple of that.")
+
+    def _draws(self, sizes: Sequence[int]) -> tuple[Draws, int]:
+        """The sequence of draws from sources of these sizes, and the length of an epoch."""
+        total = min(sum(sizes), ENDLESS)
+        if self.order == "weighted":
+            return Weighted(self._stages(), self.block), int(self.rows or ceil_div(total, self.block) * self.block)
+        return Turns(sizes, ENDLESS if self.order == "concat" else self.block), total
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {
+            "layout": "Mix",
+            "order": self.order,
+            "block": int(self.block),
+            "rows": self.rows and int(self.rows),
+        }
+        settings["sources"] = digest_json(list(self.sources))[:16]
+        if self.order == "weighted":
+            settings["weights and schedule"] = digest_json(sorted(self._stages().items()))[:16]
+            settings["start"] = digest_json([int((self.start or {}).get(name, 0)) for name in self.sources])[:16]
+        for name, layout in self.sources.items():
+            own = layout._settings()
+            settings[f"corpus of {name!r}"] = own.pop("corpus")[:16]
+            settings[f"layout of {name!r}"] = digest_json(own)[:8]
+        return settings
+
+
+def _mapping(setting: str, value: Any) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{setting} is a {type(value).__name__}. Give a dict.")
+    return value

@@ -1,0 +1,82 @@
+"""`Batch`: a dict of tensors that also knows where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tokenloom.errors import ConfigError
+
+if TYPE_CHECKING:
+    pass
+
+_T = TypeVar("_T")
+
+
+class _Attribute(Generic[_T]):
+    """Asks the batch's origin on first use."""
+
+    def __init__(self, meaning: str) -> None:
+        self.__doc__ = meaning
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: Batch, owner: type | None = None) -> _T:
+        if batch is None:
+            return self
+        if batch._origin is None:
+            raise AttributeError(
+                f"This batch was rebuilt from its items, so it has no {self._name}. Move or cast it with batch.to(...)."
+            )
+        value: _T = getattr(batch._origin, self._name)
+        vars(batch)[self._name] = value
+        return value
+
+
+class Batch(dict[str, Any]):
+    """Fresh tensors under Hugging Face's names, so that `model(**batch)` works. Attributes describe it as dealt."""
+
+    _origin: Any = None
+
+    step = _Attribute[int]("The step that the batch belongs to, counted on across epochs.")
+    ends_step = _Attribute[bool]("Whether it is the last batch of its step: the time to call the optimizer.")
+    is_filler = _Attribute[bool]("Whether it is all padding, given only to keep the ranks in step.")
+    reset = _Attribute[bool]("Whether recurrent state must be cleared before it.")
+    target_length = _Attribute[int]("The number of columns after the context, without padding.")
+    source_name = _Attribute["str | None"]("The source of its rows, or None if they have several.")
+    documents = _Attribute["Ints"]("The id in the stored corpus of each document, row by row.")
+    metadata = _Attribute["pa.Table"]("An Arrow table with a row for each of `documents`.")
+    spans = _Attribute["list[Facts]"](
+        "Each run of one document: source, row, column, document, start, length, file, line."
+    )
+    cu_seqlens = _Attribute[Any]("The edges of the segments over the flattened batch, as int32. Padding is a segment.")
+    max_seqlen = _Attribute[int]("The length of the longest segment.")
+    num_targets = _Attribute[int]("The predictions that it scores.")
+    num_target_bytes = _Attribute[int]("The bytes of text in those targets.")
+    loss_divisor = _Attribute[float]("The whole step's targets on all ranks, at least 1, over the world size.")
+
+    def to(self, *args: Any, **kwargs: Any) -> Batch:
+        """A batch with the same attributes, moved or cast as by `Tensor.to`. Only floats change their type."""
+        if any(hasattr(value, "__array_interface__") for value in self.values()):
+            raise ConfigError('This batch holds NumPy arrays, which have no device. Load with tensors="torch".')
+        import torch
+
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+
+        def move(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            return value.to(device, dtype if value.is_floating_point() else None, non_blocking)
+
+        return self._with({key: move(value) for key, value in self.items()})
+
+    def copy(self) -> Batch:
+        """A shallow copy with the same attributes."""
+        return self._with(self)
+
+    def _with(self, items: Mapping[str, Any]) -> Batch:
+        """Other items under this batch's attributes."""
+        batch = Batch(items)
+        vars(batch).update(vars(self))
+        return batch

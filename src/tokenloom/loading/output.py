@@ -1,0 +1,60 @@
+"""Turns filled arrays into the batch that the user asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.checks import require_choice, require_flags
+from tokenloom.errors import ConfigError
+from tokenloom.loading.batch import Batch
+from tokenloom.loading.fill import Fill
+from tokenloom.loading.origin import Origin
+from tokenloom.loading.placement import Placement
+from tokenloom.loading.schedule import Block
+
+Transform = Callable[[Batch], Any]
+
+
+class Output:
+    """The kind of tensors, their device and orientation, and the user's transforms."""
+
+    def __init__(
+        self, tensors: str, device: Any, batch_first: bool, transform: Transform | Sequence[Transform] | None
+    ) -> None:
+        require_flags(batch_first=batch_first)
+        self._batch_first, self._device = batch_first, device
+        self._transforms = list(transform) if isinstance(transform, Sequence) else [transform] if transform else []
+        if not all(map(callable, self._transforms)):
+            raise ConfigError(
+                f"transform={transform!r} cannot be called. Give a function of a batch, or a list of them."
+            )
+        self._convert: Callable[[Array], Any] = np.asarray
+        if require_choice("tensors", tensors, ("torch", "numpy")) == "torch":
+            try:
+                import torch
+            except ModuleNotFoundError:
+                raise ConfigError('PyTorch is not installed. Install it, or load with tensors="numpy".') from None
+            self._convert = torch.from_numpy
+        elif device is not None:
+            raise ConfigError(f'NumPy arrays cannot go to device={device!r}. Load with tensors="torch".')
+
+    def batch(self, placement: Placement, fill: Fill, index: int, block: Block | None) -> Batch:
+        """Batch `index` of a placement."""
+        batch, convert = Batch(), self._convert
+        for key, array in fill.arrays(index).items():
+            batch[key] = convert(array if self._batch_first else np.ascontiguousarray(array.swapaxes(0, 1)))
+        if placement.form.isolate and "input_ids" in batch:
+            batch["use_cache"] = False
+        batch._origin = Origin(placement, index, block, convert)
+        if self._device is not None:
+            batch = batch.to(self._device)
+        for transform in self._transforms:
+            result = transform(batch)
+            if result is None:
+                raise ConfigError(f"The transform {transform!r} returned None. Return the batch.")
+            batch = batch._with(result) if isinstance(result, Mapping) and result is not batch else result
+        return batch

@@ -1,0 +1,80 @@
+"""The settings that decide which rows a loader gives, and the checks that they fit together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokenloom.checks import require_flags, require_int
+from tokenloom.errors import ConfigError
+from tokenloom.layouts.layout import Layout, PlanLayout
+from tokenloom.layouts.plan import Dealing, Plan
+from tokenloom.loading.planning import make_plan, require_layout
+from tokenloom.loading.schedule import Schedule
+
+MAX_STEP_ROWS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Loader`'s arguments of the same names."""
+
+    layout: Layout
+    batch_size: int | None
+    global_batch_size: int | None
+    max_tokens: int | None
+    group_by_length: bool
+    shuffle: bool | None
+    seed: int
+    drop_last: bool
+    skip: Iterable[int]
+    rank: int
+    world_size: int
+
+    def checked(self) -> Settings:
+        """The same settings with their defaults filled in. Raises `ConfigError` for any that cannot work."""
+        require_layout(self.layout)
+        shuffle = self.layout._shuffles if self.shuffle is None else self.shuffle
+        require_flags(shuffle=shuffle, group_by_length=self.group_by_length, drop_last=self.drop_last)
+        if not isinstance(self.skip, Iterable):
+            raise ConfigError(f"skip={self.skip!r} is not a list. Give the steps to pass over, such as [{self.skip}].")
+        sizes = {
+            name: require_int(name, size, most=1 << 40 if name == "max_tokens" else MAX_STEP_ROWS)
+            for name in ("batch_size", "global_batch_size", "max_tokens")
+            if (size := getattr(self, name)) is not None
+        }
+        if ("max_tokens" in sizes) == bool(sizes.keys() - {"max_tokens"}):
+            raise ConfigError("Say how large a batch is in one way: in rows with batch_size, or with max_tokens.")
+        if step_rows := sizes.get("global_batch_size"):
+            round_rows = sizes.setdefault("batch_size", max(step_rows // self.world_size, 1)) * self.world_size
+            if step_rows % round_rows:
+                raise ConfigError(
+                    f"global_batch_size={step_rows} is no multiple of batch_size={sizes['batch_size']} times "
+                    f"world_size={self.world_size}. Give a multiple of {round_rows}."
+                )
+            if step_rows > round_rows and isinstance(self.layout, PlanLayout):
+                raise ConfigError(
+                    f"{type(self.layout).__name__} has a lane for each row of a step, so global_batch_size={step_rows} "
+                    f"must be {round_rows}. Leave it out, or raise batch_size."
+                )
+        return replace(
+            self,
+            batch_size=sizes.get("batch_size"),
+            global_batch_size=step_rows,
+            max_tokens=sizes.get("max_tokens"),
+            shuffle=shuffle,
+            seed=require_int("seed", self.seed, 0, 2**64 - 1),
+            skip=frozenset(require_int("a step in skip", step, 0) for step in self.skip),
+        )
+
+    def schedule(self) -> Schedule:
+        """This rank's steps."""
+        dealing = Dealing(self.batch_size or 1, self.world_size, self.seed, bool(self.shuffle))
+        plan = make_plan(self.layout, dealing, self.max_tokens, self.group_by_length)
+        rounds = self.global_batch_size // plan.round_units(0) if self.global_batch_size else 1
+        return Schedule(plan, self.rank, self.world_size, rounds, self.drop_last, frozenset(self.skip))
+
+    def identity(self, plan: Plan) -> dict[str, Any]:
+        """All that the order of rows depends on."""
+        return {**self.layout._settings(), "shuffle": self.shuffle, "seed": self.seed, **plan.settings()}

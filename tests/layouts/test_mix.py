@@ -1,0 +1,141 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+from reference import all_rows, corpus_of, joined, numpy_loader, random_documents, random_masks
+
+import tokenloom as tl
+from tokenloom.layouts.draws import Turns, Weighted
+
+
+def sources(**sizes):
+    """Layouts with one token a row: source n holds the ids from 1000 * n + 2 on."""
+    return {
+        name: tl.Chunks(corpus_of([list(range(1000 * number + 2, 1000 * number + 2 + size))]), 1)
+        for number, (name, size) in enumerate(sizes.items())
+    }
+
+
+def ids_of(batches):
+    return [row["input_ids"][0] for row in all_rows(batches)]
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        [0.001, 0.999],
+        [1] * 100,
+        [random.Random(n).random() ** 4 for n in range(100)],
+        [0.9] + [0.001] * 99,
+        [0, 3, 0, 1],
+        [2],
+    ],
+)
+def test_every_source_is_within_two_rows_of_its_weight_at_every_prefix(weights):
+    draws, shares = Weighted({0: weights}, 1), np.array(weights) / sum(weights)
+    for first in (0, 10**12):
+        numbers = np.arange(first, first + 5000)
+        source, before = draws.locate(numbers)
+        counts = draws.counts(numbers)
+        assert abs(counts - numbers[:, None] * shares).max() < 1.2
+        assert np.array_equal(np.diff(counts, axis=0), np.eye(len(weights), dtype=int)[source[:-1]])
+        assert np.array_equal(before, counts[np.arange(5000), source])
+
+
+@pytest.mark.parametrize("block", [1, 2, 5, 1 << 50])
+def test_turns_equal_a_plain_loop(block):
+    sizes, expected = [7, 1, 12, 4], []
+    for first in range(0, 12, block):
+        expected += [(n, row) for n, size in enumerate(sizes) for row in range(first, min(first + block, size))]
+    turns = Turns(sizes, block)
+    assert list(zip(*turns.locate(np.arange(24)), strict=True)) == expected
+    counts = [[sum(source == n for source, _ in expected[:draw]) for n in range(4)] for draw in range(25)]
+    assert turns.counts(np.arange(25)).tolist() == counts
+
+
+def test_a_source_reshuffles_only_when_it_is_used_up_whatever_the_epochs():
+    loader = numpy_loader(tl.Mix(sources(a=7, b=50), {"a": 1, "b": 1}, rows=11), 3)
+    ids = ids_of(itertools.islice(loader.cycle(), 60))
+    passes = np.array([token for token in ids if token < 1000][:70]).reshape(10, 7)
+    assert (np.sort(passes) == np.arange(2, 9)).all()
+    assert len(set(map(tuple, passes))) > 5
+    assert sorted([token for token in ids if token > 1000][:50]) == list(range(1002, 1052))
+
+
+@pytest.mark.parametrize("order", ["concat", "round_robin"])
+def test_other_orders_give_each_row_once_an_epoch(order):
+    loader = numpy_loader(tl.Mix(sources(a=3, b=6), order=order), 2)
+    first, second = ids_of(loader), ids_of(loader)
+    assert sorted(first) == sorted(second) == [2, 3, 4, *range(1002, 1008)]
+    assert first != second
+    assert [token // 1000 for token in first] == ([0] * 3 + [1] * 6 if order == "concat" else [0, 1] * 3 + [1] * 3)
+
+
+def test_a_schedule_changes_the_weights_from_its_row_on():
+    mix = tl.Mix(
+        sources(a=100, b=100), {"a": 1, "b": 0}, schedule={10: {"a": 1, "b": 1}, 30: {"a": 0, "b": 1}}, rows=50
+    )
+    ids = ids_of(numpy_loader(mix, 4))
+    assert [sum(token < 1000 for token in ids[start:stop]) for start, stop in ((0, 10), (10, 30), (30, 50))] == [
+        10,
+        10,
+        0,
+    ]
+    assert len(set(ids)) == 50
+
+
+@pytest.mark.parametrize(
+    "settings", [{"batch_size": 4}, {"batch_size": 4, "group_by_length": True}, {"max_tokens": 30}]
+)
+def test_blocks_give_a_batch_one_source(settings):
+    layouts = {name: tl.Padded(corpus_of(random_documents(name, 41))) for name in "abc"}
+    loader = numpy_loader(tl.Mix(layouts, {"a": 1, "b": 2, "c": 3}, block=4), **settings)
+    assert {batch.source_name for batch in [*loader, *loader]} == {"a", "b", "c"}
+
+
+def test_starting_from_what_was_consumed_repeats_nothing():
+    layouts = sources(a=40, b=40, c=40)
+    loader = numpy_loader(tl.Mix({name: layouts[name] for name in "ab"}, {"a": 3, "b": 1}), 4)
+    ids = ids_of(itertools.islice(loader, 5))
+    assert loader.consumed() == {"a": 15, "b": 5}
+    loader = numpy_loader(tl.Mix({name: layouts[name] for name in "cb"}, start=loader.consumed()), 4)
+    ids += ids_of(itertools.islice(loader, 5))
+    loader = numpy_loader(tl.Mix(layouts, {"a": 25, "b": 25, "c": 30}, rows=80, start=loader.consumed()), 4)
+    assert sorted(ids + ids_of(loader)) == joined(range(first, first + 40) for first in (2, 1002, 2002))
+
+
+def test_packed_and_chunked_sources_of_different_id_widths_mix():
+    wide, narrow = random_documents(0, 20, first_id=70_000), random_documents(1, 20)
+    layouts = {
+        "wide": tl.Packed(corpus_of(wide, random_masks(0, wide)), 16),
+        "narrow": tl.Chunks(corpus_of(narrow), 16, isolate=True),
+    }
+    expected = joined(all_rows(numpy_loader(layout, 1)) for layout in layouts.values())
+    assert sorted(all_rows(numpy_loader(tl.Mix(layouts), 5)), key=str) == sorted(expected, key=str)
+
+
+@pytest.mark.parametrize(
+    ("more", "settings", "message"),
+    [
+        ({}, {"weights": {"web": 1, "wbe": 1}}, "'wbe'.*Did you mean 'web'"),
+        ({"code": [[2]]}, {"weights": {"web": 1}}, "no weight for 'code'"),
+        ({"code": []}, {}, "'code' is empty"),
+        ({}, {"weights": {"web": -1}}, "'web' the weight -1"),
+        ({}, {"weights": {"web": float("nan")}}, "weight nan"),
+        ({}, {"weights": {"web": 0}}, "are 0"),
+        ({}, {"order": "concat", "weights": {"web": 1}}, "takes no weights"),
+        ({}, {"block": 4, "schedule": {6: {"web": 1}}}, "cut a block"),
+    ],
+)
+def test_faults_are_named(more, settings, message):
+    layouts = sources(web=3) | {name: tl.Chunks(corpus_of(documents), 1) for name, documents in more.items()}
+    with pytest.raises(tl.ConfigError, match=message):
+        tl.Mix(layouts, **settings)
+
+
+def test_sources_must_agree_in_tokenizer_and_keys():
+    with pytest.raises(tl.ConfigError, match=r"'web' and source 'code' were made by different tokenizers"):
+        tl.Mix(sources(web=3) | {"code": tl.Chunks(tl.Corpus.from_documents([[2]], eos_id=9), 1)})
+    with pytest.raises(tl.ConfigError, match=r"'web' and 'code'.*shift False and True"):
+        tl.Mix(sources(web=3) | {"code": tl.Chunks(corpus_of([[2, 3]]), 1, shift=True)})
