@@ -94,6 +94,10 @@ def test_expected_outputs(cases, name):
         documents = [[*ids, params["separator_id"]] for ids in case["input"]]
         corpus = tl.Corpus.from_documents(documents, params["pad_id"], params["separator_id"])
         overflow = "truncate" if params["truncate"] else "error"
+        if "error" in case["output"]:
+            with pytest.raises(tl.ConfigError, match="overflow"):
+                tl.Packed(corpus, params["seq_len"])
+            continue
         layout = tl.Packed(corpus, params["seq_len"], strategy="in_order", overflow=overflow, isolate=False)
         rows, expected = all_rows(numpy_loader(layout, 2, shuffle=False)), case["output"]["rows"]
         assert [row["input_ids"] for row in rows] == [row["input_ids"] for row in expected]

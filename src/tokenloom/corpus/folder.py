@@ -64,3 +64,8 @@ class Folder:
         """The checked content of a small file."""
         self.verify(file)
         return self.path(file).read_bytes()
+
+
+def folder_at(location: str) -> Folder:
+    """The folder that a path names."""
+    return Folder(location)

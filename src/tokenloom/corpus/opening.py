@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenloom.arrays import id_dtype, offsets_of
 from tokenloom.checks import require_int
-from tokenloom.corpus.folder import Folder
+from tokenloom.corpus.folder import folder_at
 from tokenloom.corpus.store import Store
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
@@ -18,7 +18,7 @@ _LARGEST_ID = 2**32 - 1
 
 def open_store(location: str | os.PathLike[str]) -> Store:
     """The corpus at `location`."""
-    return Store.open(Folder(os.fspath(location)))
+    return Store.open(folder_at(os.fspath(location)))
 
 
 def store_of_ids(

@@ -9,7 +9,7 @@ from numbers import Integral
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Ints, interval_at, offsets_of
+from tokenloom.arrays import Array, Ints, interval_at, offsets_of
 from tokenloom.checks import require_choice, require_fraction, require_int
 from tokenloom.corpus.view import View
 from tokenloom.errors import ConfigError, TokenloomWarning
@@ -30,6 +30,8 @@ def split_documents(view: View, shares: dict[str, float], seed: int, by: str | N
             "train, which then takes the rest."
         )
     others = [name for name in shares if name != rest]
+    edges: Array
+    places: Array
     if by is None:
         edges = offsets_of([counts[name] if name in counts else round(fractions[name] * total) for name in others])
         places = permute(np.arange(total), max(total, 1), derive_key(seed, "split"))

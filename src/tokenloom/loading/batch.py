@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from tokenloom.arrays import Ints
 from tokenloom.errors import ConfigError
+from tokenloom.facts import Facts
 
 if TYPE_CHECKING:
     pass
@@ -44,10 +46,10 @@ class Batch(dict[str, Any]):
     is_filler = _Attribute[bool]("Whether it is all padding, given only to keep the ranks in step.")
     reset = _Attribute[bool]("Whether recurrent state must be cleared before it.")
     target_length = _Attribute[int]("The number of columns after the context, without padding.")
-    source_name = _Attribute["str | None"]("The source of its rows, or None if they have several.")
-    documents = _Attribute["Ints"]("The id in the stored corpus of each document, row by row.")
-    metadata = _Attribute["pa.Table"]("An Arrow table with a row for each of `documents`.")
-    spans = _Attribute["list[Facts]"](
+    source_name = _Attribute[str | None]("The source of its rows, or None if they have several.")
+    documents = _Attribute[Ints]("The id in the stored corpus of each document, row by row.")
+    metadata = _Attribute[Any]("An Arrow table with a row for each of `documents`.")
+    spans = _Attribute[list[Facts]](
         "Each run of one document: source, row, column, document, start, length, file, line."
     )
     cu_seqlens = _Attribute[Any]("The edges of the segments over the flattened batch, as int32. Padding is a segment.")

@@ -62,13 +62,14 @@ class Batcher(Plan):
         if not self._endless and epoch != self._feeds_epoch:
             self._feeds_epoch, self._feeds = epoch, self._open_feeds(epoch)
         marks = mark[1] if mark and (self._endless or mark[0] == epoch) else [None] * len(self._feeds)
-        draws = None
+        draws: Draws | None = None
         # Reading may find a stream's end, which changes the draws after it.
         while draws is not self._order()[0]:
             draws, size = self._order()
             first_draw, before = self._origin(epoch)
             firsts, lasts = (draws.counts(np.minimum([start, stop], size) + first_draw) + before).tolist()
-            held = [feed.hold(*wanted) for feed, *wanted in zip(self._feeds, firsts, lasts, marks, strict=True)]
+            wanted = zip(self._feeds, firsts, lasts, marks, strict=True)
+            held = [feed.hold(first, last, own_mark) for feed, first, last, own_mark in wanted]
         order = self._order()[0]
 
         def mark_of(unit: int) -> Any:

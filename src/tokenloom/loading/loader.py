@@ -48,6 +48,13 @@ class Loader:
         transform: A function from batch to batch, or a list of them.
     """
 
+    _start: Cursor
+    """Where iterating begins."""
+    _delivered: Cursor | tuple[Block, int]
+    """The position, or the last batch delivered, from which it is worked out on request."""
+    _resumed: Cursor
+    """The position last loaded or sought."""
+
     def __init__(
         self,
         layout: Layout,
@@ -239,7 +246,7 @@ class Loader:
 
     def _move_to(self, cursor: Cursor) -> None:
         self._start = self._resumed = cursor
-        self._delivered: Cursor | tuple[Block, int] = cursor
+        self._delivered = cursor
         self._moves += 1
         self._restarts = 0
 
