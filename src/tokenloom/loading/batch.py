@@ -9,9 +9,6 @@ from tokenloom.arrays import Ints
 from tokenloom.errors import ConfigError
 from tokenloom.facts import Facts
 
-if TYPE_CHECKING:
-    pass
-
 _T = TypeVar("_T")
 
 
