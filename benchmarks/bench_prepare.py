@@ -5,6 +5,7 @@ tokenizer. The ids of each are compared with tokenloom's.
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -98,13 +99,14 @@ def main():
 
     import tokenloom as tl
 
+    compileall.compile_dir(os.path.dirname(tl.__file__), quiet=1)  # As an installer does, and did for the peers.
     source, folder = python_source(arguments.megabytes), WORK / "corpus-prepare"
     definition = hf_hub_download(MODEL, "tokenizer.json")
     tl.prepare(iter(["Fetch the tokenizer."]), folder, tokenizer=MODEL)
     size = source.stat().st_size
     command = [sys.executable, "-m", "tokenloom", "prepare", "--tokenizer", MODEL, "-o", folder]
     ours = [afresh([*command, source], folder) for _ in range(arguments.repeats)]
-    speed = size / Spread.of([cost.seconds for cost in ours]).median
+    speed = Spread.of([size / cost.seconds for cost in ours]).median
     rows = []
 
     def report(name, costs, size=size):

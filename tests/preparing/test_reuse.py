@@ -138,7 +138,7 @@ def test_a_stopped_run_says_so_and_its_rerun_skips_finished_work(
     name = write("a.jsonl", texts)
     if compressed:
         Path(name := "a.jsonl.gz").write_bytes(gzip.compress(Path("a.jsonl").read_bytes(), 1))
-    original = work.write_shard
+    original = work.start_shard
 
     def interrupted(*arguments):
         if len(encoded) > 2500:
@@ -146,7 +146,7 @@ def test_a_stopped_run_says_so_and_its_rerun_skips_finished_work(
         return original(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(work, "write_shard", interrupted)
+        patch.setattr(work, "start_shard", interrupted)
         with pytest.raises(KeyboardInterrupt):
             prepare(name, workers=1)
     with pytest.raises(tl.CorruptCorpus, match="unfinished"):

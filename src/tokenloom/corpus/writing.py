@@ -5,6 +5,8 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +14,7 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Bools, Ints
-from tokenloom.corpus.digest import digest_documents
+from tokenloom.corpus.digest import RunDigest, digest_documents
 from tokenloom.corpus.manifest import MANIFEST, Manifest, ShardEntry, StoredFile
 from tokenloom.documents import Contents, Documents
 from tokenloom.tokenizing.protocol import Tokenizer
@@ -22,18 +24,36 @@ PARTIAL_SUFFIX = ".partial"
 
 def write_shard(folder: Path, documents: Documents, contents: Contents) -> ShardEntry:
     """Store `documents` as one shard of the corpus in `folder`."""
-    columns = {}
-    for column, array in columns_of(documents).items():
-        columns[column] = _store(folder, f"{column}.npy", _npy(array))
-    if documents.table is not None:
-        columns["table"] = write_table(folder, documents.table)
-    terminated = is_terminated(documents, contents)
-    return ShardEntry(len(documents), len(documents.values), terminated, digest_documents(documents), columns)
+    entry = start_shard(folder, [documents], contents)
+    sync_shard(folder, entry)
+    return entry
+
+
+def start_shard(folder: Path, parts: Sequence[Documents], contents: Contents) -> ShardEntry:
+    """Store `parts` as one shard without waiting for the disk. Nothing may name it until `sync_shard` has run."""
+    # The values are written where they lie; the other columns are small enough to join.
+    rest = Documents.join([replace(part, values=np.empty((len(part.values), 0), np.uint8)) for part in parts])
+    dtype = np.result_type(*{part.values.dtype for part in parts})
+    chunks = {f"{column}.npy": _npy([array]) for column, array in columns_of(rest).items() if column != "values"}
+    chunks = {"values.npy": _npy([np.ascontiguousarray(part.values, dtype) for part in parts]), **chunks}
+    if rest.table is not None:
+        chunks["table.arrow"] = [_arrow(rest.table)]
+    columns = {suffix.partition(".")[0]: _store(folder, suffix, data, sync=False) for suffix, data in chunks.items()}
+    digests = tuple(reduce(RunDigest.then, runs) for runs in zip(*map(digest_documents, parts), strict=True))
+    terminated = all(is_terminated(part, contents) for part in parts)
+    return ShardEntry(len(rest), len(rest.values), terminated, digests, columns)
+
+
+def sync_shard(folder: Path, entry: ShardEntry) -> None:
+    """Wait until a shard's files are on the disk."""
+    for stored in entry.columns.values():
+        with (folder / stored.name).open("r+b") as file:
+            os.fsync(file.fileno())
 
 
 def write_table(folder: Path, table: Any) -> StoredFile:
     """Store the metadata of one shard."""
-    return _store(folder, "table.arrow", [_arrow(table)])
+    return _store(folder, "table.arrow", [_arrow(table)], sync=True)
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> list[StoredFile]:
@@ -55,22 +75,24 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     _sync_folder(folder)
 
 
-def write_atomically(path: Path, chunks: Sequence[Any]) -> None:
+def write_atomically(path: Path, chunks: Sequence[Any], sync: bool = True) -> None:
     """Write buffers to `path`, which holds either all of them or what it held before."""
-    with atomic_file(path) as file:
+    with atomic_file(path, sync) as file:
         file.writelines(chunks)
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` once all of it is on the disk."""
+def atomic_file(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` once all of it is written and, with `sync`, on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            # A file that is already there may belong to a finished corpus.
+            if sync or path.exists():
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -97,10 +119,10 @@ def is_terminated(documents: Documents, contents: Contents) -> bool:
     return contents.eos_id is not None and bool(np.all(documents.values[ends[ends > 0] - 1] == contents.eos_id))
 
 
-def _store(folder: Path, suffix: str, chunks: Sequence[Any]) -> StoredFile:
+def _store(folder: Path, suffix: str, chunks: Sequence[Any], sync: bool) -> StoredFile:
     digest = _hash(chunks)
     file = StoredFile(f"shards/{digest}.{suffix}", sum(memoryview(chunk).nbytes for chunk in chunks), digest)
-    write_atomically(folder / file.name, chunks)
+    write_atomically(folder / file.name, chunks, sync)
     return file
 
 
@@ -111,10 +133,11 @@ def _hash(chunks: Sequence[Any]) -> str:
     return hasher.hexdigest()
 
 
-def _npy(array: Array) -> list[Any]:
+def _npy(arrays: Sequence[Array]) -> list[Any]:
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
-    return [header.getvalue(), array.reshape(-1).view(np.uint8)]
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(arrays[0]) | {"shape": shape})
+    return [header.getvalue(), *(array.reshape(-1).view(np.uint8) for array in arrays)]
 
 
 def _arrow(table: Any) -> Any:

@@ -114,8 +114,9 @@ class Encoder:
             try:
                 # Copies keep the caller's records as they were, and tell apart the turns of a dict yielded twice.
                 results = [self._as_record(result) for result in _listed(transform(dict(record)))]
-            except (MemoryError, ImportError, OSError):
-                raise  # The machine's faults are not the record's, and a skip would be stored for good.
+            except (MemoryError, ImportError, OSError) as error:
+                # The machine's faults are not the record's, and a skip would be stored for good.
+                raise InputError(_transform_fault(error), batch.file, line) from error
             except Exception as error:
                 bad.append(Bad(line, "transform_failed", _transform_fault(error)))
                 if self.on_error == "raise":

@@ -96,9 +96,10 @@ def _function_parts(function: FunctionType) -> list[Any]:
     used: list[Any] = []
     for steps in _instructions(code):
         for index, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                if step.argval in _REACHES_ANYTHING:
-                    raise LookupError(step.argval)
+            is_global = step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            if (is_global and step.argval in _REACHES_ANYTHING) or step.argval == "import_module":
+                raise LookupError(step.argval)
+            if is_global:
                 used.append([space[step.argval]] if step.argval in space else [])
             elif step.opname == "IMPORT_NAME":
                 level, names = steps[index - 2].argval, steps[index - 1].argval

@@ -14,7 +14,7 @@ import orjson
 
 from tokenloom.corpus.folder import Folder
 from tokenloom.corpus.manifest import MANIFEST, UNFINISHED, Manifest, ShardEntry, StoredFile
-from tokenloom.corpus.writing import write_manifest
+from tokenloom.corpus.writing import sync_shard, write_manifest
 from tokenloom.errors import ConfigError, CorruptCorpus, TokenloomError
 from tokenloom.preparing.work import Outcome
 from tokenloom.sources.files import is_url
@@ -80,12 +80,17 @@ class Output:
             with lock:
                 yield
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            refused = isinstance(error, PermissionError) and str(error.filename).startswith(str(self.root))
+            if not refused and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
                 raise
             raise self._cannot_write(error) from error
 
-    def note(self, settings: str, outcome: Outcome) -> None:
-        """Record finished work, whose shards are on the disk, for a rerun to find."""
+    def note(self, settings: str | None, outcome: Outcome) -> None:
+        """Make finished work safe, and record it for a rerun with the same settings to find."""
+        for shard in outcome.shards:
+            sync_shard(self.root, shard)
+        if settings is None:
+            return
         entry = [settings, outcome.parts_json(), [shard.to_json() for shard in outcome.shards]]
         with self._journal.open("ab") as journal:
             journal.write(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
@@ -104,10 +109,14 @@ class Output:
         for name in self._names("shards"):
             if _SHARD_FILE.fullmatch(_PARTIAL.sub(r"\1", name)) and f"shards/{name}" not in used:
                 (self.root / "shards" / name).unlink(missing_ok=True)
+        # Journals go last: while one is there, the next run knows that it has something to clear away.
         for name in sorted(self._names(), key=lambda name: bool(_JOURNAL.fullmatch(name))):
             if _TOKENIZER.fullmatch(name) and name not in used:
                 shutil.rmtree(self.root / name)
-            elif name == UNFINISHED or _JOURNAL.fullmatch(name) or (name != MANIFEST == _PARTIAL.sub(r"\1", name)):
+            elif _TOKENIZER.fullmatch(name):
+                for partial in filter(_PARTIAL.fullmatch, self._names(name)):
+                    (self.root / name / partial).unlink()
+            elif name == UNFINISHED or _JOURNAL.fullmatch(name) or (_PARTIAL.fullmatch(name) and MANIFEST in name):
                 (self.root / name).unlink(missing_ok=True)
 
     def _recorded(self, settings: str) -> Iterator[Outcome]:

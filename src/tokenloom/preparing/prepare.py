@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenloom.checks import require_flags, require_int
 from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.manifest import MANIFEST
 from tokenloom.errors import InputError, TokenloomWarning
 from tokenloom.preparing.assembly import assemble
 from tokenloom.preparing.encoder import Encoder, Transform
@@ -72,7 +73,7 @@ def prepare(
     files = find_files(inputs, exclude=place.root)
     with closing(Workers(count, preload=("tokenloom.preparing.work", "pyarrow"))) as pool:
         size = sum(map(weight, files or ()))
-        if count > 1 and size >= 2 * SMALL_JOB_BYTES and not place.root.exists():
+        if count > 1 and size >= 2 * SMALL_JOB_BYTES and not (place.root / MANIFEST).exists():
             pool.start(2)  # They import while this process loads the tokenizer.
         encoder = Encoder(
             tokenizer=tokenizer,
@@ -153,8 +154,7 @@ class _Run:
         def finished(outcome: Outcome) -> None:
             for path in {part.origin.path for part in outcome.parts} & local.keys():
                 _require_unchanged(local[path])
-            if self._settings:
-                output.note(self._settings, outcome)
+            output.note(self._settings, outcome)
 
         job, small_job = partial(run_unit, encoder, output.root), 0 if self._insisted else SMALL_JOB_BYTES
         outcomes = run_plan(self._carried(plan, bar), job, self._pool, small_job, bar.advance, finished)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenloom.corpus.manifest import ShardEntry
-from tokenloom.corpus.writing import write_shard
+from tokenloom.corpus.writing import start_shard
 from tokenloom.documents import Documents
 from tokenloom.preparing.encoder import Encoder
 from tokenloom.preparing.metadata import widened
 from tokenloom.sources import Block, Piece
 
-SHARD_BYTES = 32 << 20
-"""Documents are written out once they take this much memory."""
+SHARD_BYTES = 16 << 20
+"""Documents are written out once they take this much memory, or an eighth of the size of a very large unit."""
 
 
 class Origin(NamedTuple):
@@ -69,19 +69,23 @@ class Outcome:
 
 
 def run_unit(encoder: Encoder, folder: Path, unit: Unit, advance: Callable[[int], None]) -> Outcome:
-    """Encode a unit and store its shards in `folder`. `advance` is told the bytes of input as they are used."""
+    """Encode a unit and store its shards in `folder`. `advance` is told the bytes of input as they are used.
+
+    The shards are not yet synced: whoever gets the outcome waits for the disk, while this process goes on.
+    """
     outcome = Outcome()
     held: list[Documents] = []
     held_bytes = unreported = 0
+    size = sum(part.size for part in unit.parts)
+    limit = max(SHARD_BYTES, size // 8)
 
     def store() -> None:
         schema = None
         # The second round checks the earlier values against what their columns became.
         for part in held * 2 if encoder.columns else ():
             schema = widened(schema, part.table)
-        documents = Documents.join(held)
+        outcome.shards.append(start_shard(folder, held, encoder.contents))
         held.clear()
-        outcome.shards.append(write_shard(folder, documents, encoder.contents))
 
     for part, source in zip(unit.parts, unit.sources, strict=True):
         count, skipped, notes = 0, Counter[str](), Counter[str]()
@@ -95,7 +99,7 @@ def run_unit(encoder: Encoder, folder: Path, unit: Unit, advance: Callable[[int]
                 held.append(documents)
                 count += len(documents)
                 held_bytes += documents.values.nbytes + documents.table.get_total_buffer_size()
-            if held_bytes >= SHARD_BYTES:
+            if held_bytes >= limit:
                 store()
                 held_bytes = 0
             if (unreported := unreported + encoded.consumed) >= 1 << 19:
@@ -104,5 +108,5 @@ def run_unit(encoder: Encoder, folder: Path, unit: Unit, advance: Callable[[int]
         outcome.parts.append(part._replace(documents=count, skipped=dict(skipped) or None, notes=dict(notes) or None))
     if held:
         store()
-    advance(unreported if unit.parts[0].origin.content else sum(part.size for part in unit.parts))
+    advance(unreported if unit.parts[0].origin.content else size)
     return outcome
