@@ -62,6 +62,11 @@ def as_paths(inputs: list[str]) -> list[os.PathLike[str]]:
 def record_from(name: str, settings: list[str] | None, **options: str | None) -> Any:
     """The record that `--record`, `--set` and the options with names of their own describe."""
     kind = getattr(tokenloom, require_choice("--record", name.lower(), RECORDS).title())
+    return kind(**settings_for(kind, f"--record {name}", settings, **options))
+
+
+def settings_for(kind: Any, chosen_by: str, settings: list[str] | None, **options: Any) -> dict[str, Any]:
+    """The arguments for a dataclass, from `--set` and from the options with names of their own."""
     known = {field.name: field for field in fields(kind) if field.init}
     given = {key: value for key, value in options.items() if value is not None}
     for setting in settings or ():
@@ -70,11 +75,12 @@ def record_from(name: str, settings: list[str] | None, **options: str | None) ->
         if not equals:
             raise ConfigError(f"--set {setting} has no value; write --set NAME=VALUE.")
     if unknown := given.keys() - known.keys():
-        raise ConfigError(f"--record {name} has no setting {min(unknown)!r}; it has {', '.join(known)}.")
+        raise ConfigError(f"{chosen_by} has no setting {min(unknown)!r}; it has {', '.join(known)}.")
     for key, field in known.items():
         if key not in given and field.default is MISSING and field.default_factory is MISSING:
-            raise ConfigError(f"--record {name} needs --set {key}=VALUE.")
-    return kind(**{key: text if known[key].type in (str, "str") else _value(text) for key, text in given.items()})
+            raise ConfigError(f"{chosen_by} needs --set {key}=VALUE.")
+    typed = {key for key, value in given.items() if isinstance(value, str) and known[key].type not in (str, "str")}
+    return {key: _value(value) if key in typed else value for key, value in given.items()}
 
 
 def special_tokens(**tokens: str | None) -> dict[str, Any]:

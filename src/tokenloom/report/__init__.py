@@ -1,0 +1,1 @@
+"""Shows corpora and batches to people: in a terminal, a notebook or a page."""

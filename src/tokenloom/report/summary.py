@@ -1,0 +1,41 @@
+"""The figures that describe a corpus."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenloom.corpus.corpus import Corpus
+
+_DOCUMENTS_AT_ONCE = 1 << 20
+
+
+def summarize(corpus: Corpus) -> dict[str, Any]:
+    """JSON-ready figures. They come from the offsets and masks alone, in memory that does not grow with the corpus."""
+    view, store = corpus._view, corpus._view.store
+    sizes, counts, scored = np.empty(0, np.int64), np.empty(0), 0
+    for first in range(0, len(corpus), _DOCUMENTS_AT_ONCE):
+        offsets = view.offsets(first, min(first + _DOCUMENTS_AT_ONCE, len(corpus)))
+        lengths = np.diff(offsets)
+        scored += int(view.count_scored(offsets[:-1], lengths).sum())
+        sizes, places = np.unique(np.concatenate([sizes, lengths]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([counts, np.ones(len(lengths))]))
+    quantiles = {"shortest": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1} if len(corpus) else {}
+    return {
+        "path": store.location,
+        "kind": store.contents.kind,
+        "documents": len(corpus),
+        "tokens": corpus.num_tokens,
+        "scored_tokens": scored,
+        "lengths": {name: int(sizes[counts.cumsum().searchsorted(q * len(corpus))]) for name, q in quantiles.items()},
+        "tokenizer": corpus.tokenizer and corpus.tokenizer.name,
+        "vocab_size": corpus.vocab_size,
+        "eos_id": corpus.eos_id,
+        "pad_id": store.contents.pad_id,
+        "dtype": store.contents.dtype,
+        "vector_width": store.contents.width,
+        "shards": len(store.shards),
+        "metadata": view.table(np.arange(min(len(corpus), 1))).column_names,
+        "skipped": corpus.skipped,
+        "notes": corpus.notes,
+        "fingerprint": corpus.fingerprint,
+    }
