@@ -131,9 +131,13 @@ def _parse(body: Any, location: str) -> Manifest:
         raise ValueError("its checksum does not match")
     shards = [ShardEntry.from_json(shard) for shard in body["shards"]]
     _count(sum(shard.tokens + shard.documents for shard in shards))
-    name = body["tokenizer"]["name"]
+    contents, name = _contents(body["contents"]), body["tokenizer"]["name"]
+    if contents.kind == "pairs" and not all("boundaries" in shard.columns for shard in shards):
+        raise ValueError("a shard of pairs lacks its boundaries")
+    if not shards:
+        raise ValueError("it lists no shards")
     return Manifest(
-        _contents(body["contents"]),
+        contents,
         _typed(body["fingerprint"], str),
         shards,
         None if name is None else _typed(name, str),
