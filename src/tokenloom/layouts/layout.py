@@ -39,8 +39,9 @@ class Layout:
             name: value.item() if hasattr(value, "item") else value for name, value in self.__getstate__().items()
         }
         corpus = settings.pop("corpus")
-        fingerprint = corpus.fingerprint if isinstance(corpus, Corpus) else corpus._fingerprint
-        return {"layout": type(self).__name__, "corpus": fingerprint, **settings}
+        if isinstance(corpus, Corpus):
+            return {"layout": type(self).__name__, "corpus": corpus.fingerprint, **settings}
+        return {"layout": type(self).__name__, "corpus": corpus._fingerprint, **corpus._settings(), **settings}
 
 
 class PlanLayout(Layout, ABC):
@@ -105,8 +106,17 @@ class RowLayout(Layout, ABC):
 
     def _check(self) -> None:
         """Cut a corpus's rows now, so that faults show where the layout is made."""
-        if not hasattr(self.corpus, "buffer_tokens"):
+        if not _is_stream(self.corpus):
             self._table.report(type(self).__name__)
+
+
+def _is_stream(corpus: object) -> bool:
+    if isinstance(corpus, Corpus):
+        return False
+    # A job that loads a corpus does not pay for importing the readers.
+    from tokenloom.preparing.stream import Stream
+
+    return isinstance(corpus, Stream)
 
 
 def view_of(layout: str, corpus: object) -> View:

@@ -34,6 +34,9 @@ class Feed(ABC):
     def hold(self, start: int, stop: int, mark: Any) -> Held:
         """Rows `start` to `stop`, or as many as there are."""
 
+    def rest(self) -> None:  # noqa: B027 (only a stream works between calls)
+        """A loop was left: stop working ahead until the next `hold`."""
+
 
 class CorpusFeed(Feed, Held):
     """Every pass over a corpus has the same rows, in an order of its own."""

@@ -1,74 +1,52 @@
-"""Feeds a layout from a stream: fills a small corpus in memory, cuts it into rows, and carries the remainder over."""
+"""Feeds a layout from a stream: holds the buffers that the loader is at, and finds them again from a mark."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenloom.arrays import Cut, Ints, interval_at, offsets_of
-from tokenloom.corpus.shard import MemoryShard
-from tokenloom.corpus.store import Store
-from tokenloom.corpus.view import Prefix
-from tokenloom.documents import Documents
-from tokenloom.errors import InputError
-from tokenloom.layouts.layout import RowLayout, RowTable
+from tokenloom.arrays import Ints, interval_at
+from tokenloom.errors import InputError, StateMismatch, TokenloomWarning
+from tokenloom.layouts.layout import RowLayout
 from tokenloom.layouts.pieces import PieceTable, report_losses
+from tokenloom.layouts.plan import MAIN
+from tokenloom.loading.buffers import Buffer, BufferStart, cut_buffers
 from tokenloom.loading.feeds import Feed, Held
 
 if TYPE_CHECKING:
     from tokenloom.preparing.stream import Stream
+    from tokenloom.preparing.stream_pass import Pass
+
+_REPORTED_AFTER_TOKENS = 1 << 24
+"""Losses are reported at a lap's end, or when a loop is left, but no later than this."""
 
 
-class BufferStart(NamedTuple):
-    """Where a buffer begins: all that is needed to make it, and those after it, again."""
+@dataclass
+class _Learned:
+    """What reading has shown of a layout's stream. It outlasts an epoch's feed."""
 
-    lap: int
-    """How many times the stream was read to its end before."""
-    number: int = 0
-    """Buffers before it in this lap."""
-    first_row: int = 0
-    first_document: int = 0
-    block: Any = None
-    """The stream's position of the block that holds the first document."""
-    documents_into_block: int = 0
-    tokens_into_document: int = 0
-
-
-class _Buffer(NamedTuple):
-    start: BufferStart
-    table: RowTable
-
-
-class _BufferView(Prefix):
-    """Numbers documents, and the tokens of a carried one, as the whole stream does."""
-
-    def __init__(self, view: Prefix, start: BufferStart) -> None:
-        super().__init__(view.store, (view.num_documents, view.num_tokens))
-        self._start = start
-
-    def locate(self, starts: Ints, lengths: Ints) -> tuple[Cut, Ints]:
-        pieces, ids = super().locate(starts, lengths)
-        carried = (ids == 0) * self._start.tokens_into_document
-        return pieces._replace(start=pieces.start + carried), ids + self._start.first_document
+    reported: bool = False
+    lap_rows: int | None = None
 
 
 class _HeldBuffers(Held):
-    def __init__(self, buffers: list[_Buffer]) -> None:
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers = list(buffers)
         self.tables = [buffer.table for buffer in buffers]
-        self._starts = [buffer.start for buffer in buffers]
-        self._first_rows = np.array([start.first_row for start in self._starts])
-        self._orders = np.array([(start.lap << 32) + start.number for start in self._starts])
+        self._first_rows = np.array([buffer.start.first_row for buffer in buffers])
+        self._orders = np.array([(buffer.start.lap << 32) + buffer.start.number for buffer in buffers])
 
     def locate(self, numbers: Ints) -> tuple[Any, Ints, Any]:
         buffer = interval_at(self._first_rows, numbers)
         return buffer, numbers - self._first_rows[buffer], self._orders[buffer]
 
     def mark(self, number: int) -> Any:
-        return list(self._starts[interval_at(self._first_rows, number)])
+        return self._buffers[interval_at(self._first_rows, number)].mark
 
 
 class StreamFeed(Feed):
@@ -77,114 +55,112 @@ class StreamFeed(Feed):
     def __init__(self, name: str, layout: RowLayout, stream: Stream, lap: int, endless: bool) -> None:
         self.size = None
         self._name, self._layout, self._stream, self._lap, self._endless = name, layout, stream, lap, endless
-        self._buffers: list[_Buffer] = []
-        self._coming: Iterator[_Buffer] | None = None
-        self._reported = lap > 0
+        self._title = "stream" if name == MAIN else f"stream {name!r}"
+        self._learned: _Learned = vars(layout).setdefault("_learned", _Learned())
+        self._buffers: deque[Buffer] = deque()
+        self._coming: Iterator[Buffer] | None = None
+        self._pass: Pass | None = None
+        self._failure: Exception | None = None
+        self._losses: Counter[str] = Counter()
+        self._documents = 0
 
     def hold(self, start: int, stop: int, mark: Any) -> Held:
-        if self._coming is None or start < self._buffers[0].start.first_row:
-            self._buffers, self._coming = [], self._read(BufferStart(*mark) if mark else BufferStart(self._lap))
-        coming, self._coming = self._coming, None  # If reading fails, the next call starts again from its mark.
-        while not self._buffers or (reached := _end_of(self._buffers[-1])) < stop:
-            if (buffer := next(coming, None)) is None:
-                self.size = reached
+        buffers = self._buffers
+        behind = not buffers or start < buffers[0].start.first_row
+        far_ahead = (
+            not behind and mark and self._stream._seekable and BufferStart(*mark[:-1]).first_row > buffers[-1].end
+        )
+        if behind or far_ahead or (self._coming is None and self._failure is None):
+            self._restart(mark)
+        self._check(mark)
+        # With the row after the last, a mark does not depend on how far a rank has planned.
+        while not buffers or buffers[-1].end <= stop:
+            if (buffer := self._next()) is None:
+                self.size = buffers[-1].end
                 break
-            self._buffers = [*(held for held in self._buffers if _end_of(held) > start), buffer]
-        self._coming = coming
-        return _HeldBuffers(self._buffers)
+            while buffers and buffers[0].end <= start:
+                buffers.popleft()
+            buffers.append(buffer)
+            self._check(mark, buffer)
+        return _HeldBuffers(buffers)
 
-    def _read(self, start: BufferStart) -> Iterator[_Buffer]:
+    def rest(self) -> None:
+        self._failure = None
+        if self._pass is not None:
+            self._pass.rest()
+        self._report(whole=False)
+
+    def lap_rows(self) -> int:
+        """The rows of one lap. Unless a lap was seen to end, that takes a pass over the stream."""
+        if self._learned.lap_rows is None:
+            buffers = cut_buffers(self._layout, self._stream, self._stream._blocks(None), BufferStart(0))
+            self._learned.lap_rows = sum(buffer.table.num_rows for buffer in buffers)
+        return self._learned.lap_rows
+
+    def _restart(self, mark: Any) -> None:
+        if self._failure is not None and not self._buffers:
+            raise self._failure
+        if self._pass is not None:
+            self._pass.rest()
+        self._buffers.clear()
+        self._coming, self._failure = self._read(BufferStart(*mark[:-1]) if mark else BufferStart(self._lap)), None
+
+    def _next(self) -> Buffer | None:
+        """A failure stands until the loop is left, so that the rows before it can be given. Then it is tried again."""
+        if self._failure is not None:
+            raise self._failure
+        coming, self._coming = self._coming, None
+        assert coming is not None
+        try:
+            buffer = next(coming, None)
+        except Exception as error:
+            self._failure = error
+            raise
+        self._coming = coming
+        return buffer
+
+    def _check(self, mark: Any, *buffers: Buffer) -> None:
+        for buffer in (buffers or self._buffers) if mark else ():
+            if [*buffer.start] == mark[:-1] and buffer.mark != mark:
+                self._coming = None
+                raise StateMismatch(
+                    f"The {self._title} does not give the documents that it gave before, from document "
+                    f"{buffer.start.first_document:,} on: its input or its transform has changed, or is random. Make "
+                    "it as it was, or start without the state."
+                )
+
+    def _read(self, start: BufferStart) -> Iterator[Buffer]:
         while True:
-            losses: Counter[str] = Counter()
-            resumed = start.number > 0
-            for buffer in self._read_lap(start):
-                losses.update(buffer.table.counts if isinstance(buffer.table, PieceTable) else {})
+            self._pass = self._stream._blocks(start.block)
+            self._losses, self._documents, tokens = Counter(), 0, 0
+            for buffer in cut_buffers(self._layout, self._stream, self._pass, start):
+                self._losses.update(buffer.table.counts if isinstance(buffer.table, PieceTable) else {})
+                self._documents += buffer.table.view.num_documents
+                if (tokens := tokens + buffer.table.view.num_tokens) >= _REPORTED_AFTER_TOKENS:
+                    self._report(whole=False)
+                if buffer.final:
+                    self._report(whole=start.number == 0)
                 yield buffer
-            if not self._reported:
-                self._reported = True
-                scope = " since resuming" if resumed else ""
-                report_losses(type(self._layout).__name__, losses, f" over the stream {self._name!r}{scope}")
+            if start.number == 0 and buffer.end == start.first_row:
+                self._refuse_no_rows()
+            if start.number == 0 or not self._endless:
+                self._learned.lap_rows = buffer.end - (start.first_row if self._endless else 0)
             if not self._endless:
                 return
-            if _end_of(buffer) == start.first_row and not resumed:
-                raise InputError(f"The stream {self._name!r} gives no rows, so it cannot be repeated. Give it data.")
-            start = BufferStart(start.lap + 1, first_row=_end_of(buffer))
+            start = BufferStart(start.lap + 1, first_row=buffer.end)
 
-    def _read_lap(self, start: BufferStart) -> Iterator[_Buffer]:
-        """At least one buffer. Each depends on its start alone, so a resume cuts the same ones."""
-        backlog = _Backlog(self._stream._blocks(start.block, start.lap), start)
-        contents, wanted = self._stream._contents, self._stream.buffer_tokens
-        while True:
-            documents, final = backlog.peek(wanted)
-            if documents is None:
-                shape = (0, contents.width) if contents.width else 0
-                documents = Documents(np.empty(shape, np.uint16), offsets_of([]))
-            view = Prefix(Store([MemoryShard(documents, contents)], contents, "", lambda: self._stream._tokenizer))
-            keep, advance = (view.num_tokens, view.num_tokens) if final else self._layout._whole_rows(view)
-            if advance == 0 and not final:
-                wanted *= 2
-                continue
-            buffer = _Buffer(start, self._layout._arrange(_BufferView(view.head(keep), start)))
-            yield buffer
-            if final:
-                return
-            start = backlog.advance(advance)._replace(number=start.number + 1, first_row=_end_of(buffer))
-            wanted = self._stream.buffer_tokens
+    def _report(self, whole: bool) -> None:
+        if self._losses and not self._learned.reported:
+            self._learned.reported = True
+            extent = "" if whole else f"the {self._documents:,} documents read so far from "
+            report_losses(type(self._layout).__name__, self._losses, f", over {extent}the {self._title}")
 
-
-def _end_of(buffer: _Buffer) -> int:
-    return buffer.start.first_row + buffer.table.num_rows
-
-
-class _Backlog:
-    """The documents of a stream that are read but not yet in finished rows."""
-
-    def __init__(self, blocks: Iterator[tuple[Any, Documents]], start: BufferStart) -> None:
-        self._coming = ((position, block) for position, block in blocks if len(block))
-        self._blocks: list[tuple[Any, Documents]] = []
-        self._start = start
-
-    def peek(self, tokens: int) -> tuple[Documents | None, bool]:
-        """The next whole documents that make up `tokens`, and whether they are the stream's last."""
-        parts: list[Documents] = []
-        first, trim = self._start.documents_into_block, self._start.tokens_into_document
-        tokens += trim
-        while self._has_block(len(parts)):
-            block = self._blocks[len(parts)][1]
-            last = min(int(block.offsets.searchsorted(block.offsets[first] + tokens)), len(block))
-            parts.append(block.slice(first, last))
-            first, tokens = 0, tokens - len(parts[-1].values)
-            if tokens <= 0:
-                final = last == len(block) and not self._has_block(len(parts))
-                return _trimmed(Documents.join(parts), trim), final
-        return _trimmed(Documents.join(parts), trim) if parts else None, True
-
-    def advance(self, tokens: int) -> BufferStart:
-        """Let go of the next tokens, which are not the stream's last. Return where the rest begins."""
-        first, number = self._start.documents_into_block, self._start.first_document
-        tokens += self._start.tokens_into_document
-        while True:
-            position, block = self._blocks[0]
-            target = block.offsets[first] + tokens
-            if target < block.offsets[-1] or not self._has_block(1):
-                document = min(int(interval_at(block.offsets, target)), len(block) - 1)
-                self._start = self._start._replace(
-                    first_document=number + document - first,
-                    block=position,
-                    documents_into_block=document,
-                    tokens_into_document=int(target - block.offsets[document]),
-                )
-                return self._start
-            first, number, tokens = 0, number + len(block) - first, int(target - block.offsets[-1])
-            del self._blocks[0]
-
-    def _has_block(self, index: int) -> bool:
-        if index == len(self._blocks) and (block := next(self._coming, None)) is not None:
-            self._blocks.append(block)
-        return index < len(self._blocks)
-
-
-def _trimmed(documents: Documents, tokens: int) -> Documents:
-    mask = None if documents.loss_mask is None else documents.loss_mask[tokens:]
-    offsets = np.maximum(documents.offsets - tokens, 0)
-    return replace(documents, values=documents.values[tokens:], offsets=offsets, loss_mask=mask)
+    def _refuse_no_rows(self) -> None:
+        rank, world_size = self._stream._share
+        skipped = f" It skipped {self._stream.skipped}." if self._stream.skipped else ""
+        message, remedy = f"The {self._title} gives no rows", "Check its input and the layout's length."
+        if world_size > 1:
+            message, remedy = f"{message} on rank {rank}", "Give each rank a file or a row group, or drop partition."
+        if self._endless or (self._name != MAIN and world_size == 1):
+            raise InputError(f"{message}, so it cannot be repeated or mixed.{skipped} {remedy}")
+        warnings.warn(f"{message}.{skipped} {remedy}", TokenloomWarning, stacklevel=2)
