@@ -1,4 +1,4 @@
-"""Rewrite the JSON of `tokenizers` 1.0 in the earlier format, which gigatoken, `transformers` and both versions read."""
+"""Put the JSON of `tokenizers` 1.0 in the earlier format, which gigatoken, `transformers` and both versions read."""
 
 import re
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from tokenloom.tokenizing.definition import Json, steps
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_DIALECT = re.compile(r"(?<!\[)\^|\$|\}\+|\(\?[a-z]*[ms]")
+_DIALECT = re.compile(r"(?<!\[)\^|\$|[\d,]\}\+|\(\?[a-z]*[ms]")
 """Anchors, possessive counts and flags, which mean other things to the earlier format's regex engine."""
 
 

@@ -1,0 +1,179 @@
+import base64
+import pickle
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import orjson
+import pytest
+
+from tokenloom.arrays import Ragged, id_dtype
+from tokenloom.errors import ConfigError, TokenloomWarning
+from tokenloom.tokenizing import engine, fast, load_tokenizer, long_text
+
+pytestmark = pytest.mark.filterwarnings("error::tokenloom.errors.TokenloomWarning")
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_ids_equal_the_reference_on_awkward_text(design, awkward, rows, parse_special):
+    tokenizer = design.load(parse_special=parse_special)
+    ids = tokenizer.encode_plain(awkward)
+    assert ids.values.dtype == id_dtype(tokenizer.vocab_size)
+    assert rows(ids) == [design.expected(text, parse_special) for text in awkward]
+    assert (tokenizer._engine._fast[parse_special] is None) == (design.name in ("minilm", "t5"))
+
+
+def test_documents_get_the_tokenizers_own_tokens_and_one_end(design, rows):
+    tokenizer, texts = design.load(), ["", "one two", "word " * 600]
+    for documents in (texts, texts[2:] * 2):
+        expected = [design.expected(text, add=True) for text in documents]
+        expected = [ids if ids[-1:] == [tokenizer.eos_id] else [*ids, tokenizer.eos_id] for ids in expected]
+        assert rows(tokenizer.encode_documents(documents)) == expected
+    assert tokenizer.encode_documents([]).offsets.tolist() == [0]
+
+
+def test_long_texts_are_cut_without_changing_an_id(design, awkward, rows, monkeypatch):
+    monkeypatch.setattr(long_text, "PIECE", 700)
+    monkeypatch.setattr(long_text, "_SEARCH", 600)
+    monkeypatch.setattr(engine, "PIECE", 700)
+    rng = random.Random(1)
+    texts = ["".join(awkward[:200]), "short", base64.b64encode(rng.randbytes(3000)).decode(), "你好。" * 900]
+    texts += ["".join(rng.choices(letters, k=3000)) for letters in ("acgt", "0123456789", " \n", "ab ")]
+    texts += ["x" + unit * 3001 + "y z" for unit in "e 0"]
+    assert rows(design.load().encode_plain(texts)) == [design.expected(text) for text in texts]
+
+
+def test_real_text_in_many_scripts_equals_the_reference(designs, shared, rows):
+    texts = [path.read_text() for path in sorted(shared("data/udhr").iterdir())]
+    texts += [orjson.loads(line)["text"] for line in shared("data/c4.jsonl").read_bytes().splitlines()[:60]]
+    design = designs("smollm2")
+    assert rows(design.load().encode_plain(texts)) == [design.expected(text) for text in texts]
+
+
+def test_a_lone_surrogate_is_refused(design):
+    with pytest.raises(UnicodeEncodeError):
+        design.load().encode_documents(["fine", "a\ud800b"])
+    assert design.load().encode("fine") == design.expected("fine")
+
+
+@pytest.mark.parametrize("trigger", ["they'LL", "zebra"], ids=["probe", "input"])
+def test_a_disagreement_falls_back_to_the_reference_and_says_so(designs, monkeypatch, rows, trigger):
+    honest = fast.Fast.encode
+
+    def faulty(self, texts):
+        (values, offsets), referred = honest(self, texts)
+        return Ragged(values + any(trigger in text for text in texts), offsets), referred
+
+    monkeypatch.setattr(fast.Fast, "encode", faulty)
+    tokenizer, texts = designs("plain").load(), ["a zebra", "they'LL"]
+    tokenizer.name = trigger  # An engine of its own.
+    with pytest.warns(TokenloomWarning, match="different ids"):
+        ids = tokenizer.encode_plain(texts)
+    assert rows(ids) == rows(tokenizer.encode_plain(texts)) == [designs("plain").expected(text) for text in texts]
+
+
+def test_ids_past_two_bytes_come_back_exactly(tmp_path):
+    for size, dtype in ((65_536, np.uint16), (65_537, np.uint32)):
+        model = {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(size)}, "unk_token": "absent"}
+        (tmp_path / "t.json").write_bytes(
+            orjson.dumps(
+                {"version": "1.0", "added_tokens": [], "model": model, "pre_tokenizer": {"type": "Whitespace"}}
+            )
+        )
+        tokenizer = load_tokenizer(tmp_path / "t.json", eos=size - 1)
+        values = tokenizer.encode_documents(["w65535 w1"]).values
+        assert (values.tolist(), values.dtype) == ([65_535, 1, size - 1], dtype)
+
+
+def test_a_text_that_brings_its_start_or_end_gets_no_second(designs, rows):
+    tokenizer = designs("roberta").load(parse_special=True)
+    assert rows(tokenizer.encode_documents(["<s>a</s>", "a</s>", "<s>a", "a"])) == [[0, 102, 2]] * 4
+
+
+def test_rendered_text_parses_only_the_templates_own_tokens(design, rows):
+    tokenizer = design.load()
+    ends = (
+        [token.content for token in tokenizer.added_tokens if token.special][-1],
+        tokenizer.decode([tokenizer.eos_id]),
+    )
+    for end in ends:
+        text = f"hi {end} and{end}\n the {end}"
+        whole = design.expected(text, True)
+        assert rows(tokenizer.encode_rendered([text, text], [[], [(0, 2)]])) == [whole, whole]
+        assert rows(tokenizer.encode_rendered([text], [[(0, len(text))]])) == [design.expected(text)]
+        first = text.index("and") + 3
+        mixed = rows(tokenizer.encode_rendered([text], [[(first, len(text))]]))[0]
+        head = design.expected(text[:first], True)
+        assert mixed[: len(head)] == head
+        assert mixed[-4:] == design.expected(text)[-4:]
+
+
+def test_token_bytes_spell_the_text(designs):
+    text = "naïve  你好 <think>🙂\n<|endoftext|>"
+    for name, start in (("gpt2", ""), ("plain", ""), ("metaspace", " ")):
+        tokenizer = designs(name).load()
+        table = tokenizer.token_bytes()
+        assert len(table) == tokenizer.vocab_size
+        assert b"".join(table[i] for i in tokenizer.encode_documents([text]).values) == (start + text).encode()
+    bert = designs("minilm").load()
+    assert b"".join(bert.token_bytes()[i] for i in bert.encode("unaffable cats")) == b" unaffable cats"
+
+
+@pytest.mark.parametrize("spec", ["bytes", "openai-community/gpt2"])
+def test_decoding_spells_special_tokens_and_refuses_foreign_ids(spec):
+    tokenizer = load_tokenizer(spec)
+    assert tokenizer.decode(tokenizer.encode_documents(["é ", "", "b"]).values) == "é {0}{0}b{0}".format(
+        "<|endoftext|>"
+    )
+    assert tokenizer.decode([]) == ""
+    for ids in ([-100], [tokenizer.vocab_size], [1.5]):
+        with pytest.raises(ConfigError):
+            tokenizer.decode(ids)
+
+
+def test_bytes_are_utf8_then_an_end_token(rows):
+    plain, end = load_tokenizer("bytes"), "<|endoftext|>"
+    assert rows(plain.encode_documents(["aé", "", end])) == [[97, 195, 169, 256], [256], [*end.encode(), 256]]
+    assert load_tokenizer("bytes", parse_special=True).encode(f"ÿ{end}") == [195, 191, 256]
+    assert rows(plain.encode_rendered([end * 2], [[(0, 1)]])) == [[*end.encode(), 256]]
+    with pytest.raises(UnicodeEncodeError):
+        plain.encode("\udc80")
+
+
+def test_threads_and_pickled_copies_give_the_same_ids(designs, awkward, rows):
+    tokenizer = designs("plain").load()
+    expected = rows(tokenizer.encode_documents(awkward))
+    copies = [tokenizer, pickle.loads(pickle.dumps(tokenizer))] * 3
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda copy: rows(copy.encode_documents(awkward)), copies)) == [expected] * 6
+    assert len(pickle.dumps(tokenizer)) < len(designs("plain").json.encode()) + 2000
+
+
+MEMORY = """
+import base64, random, sys
+from tokenloom.tokenizing import fast, load_tokenizer
+
+def peak():
+    return int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) >> 10
+
+tokenizer, rng = load_tokenizer(sys.argv[1]), random.Random(0)
+tokenizer.encode("warm")
+fast.MAX_CACHE_BYTES = 8 << 20
+before = peak()
+if sys.argv[2] == "base64":
+    for _ in range(24):
+        tokenizer.encode_plain([base64.b64encode(rng.randbytes(7500)).decode() for _ in range(50)])
+else:
+    tokenizer._engine._fast[False] = None
+    tokenizer.encode_plain(["all the words and more " * 70_000])
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.parametrize("job", ["base64", "one document on the reference"])
+def test_memory_stays_bounded(designs, job):
+    command = [sys.executable, "-c", MEMORY, str(designs("plain").spec), job]
+    assert int(subprocess.run(command, capture_output=True, check=True).stdout) < 80
