@@ -67,7 +67,7 @@ class Engine:
             reference, aliases, true_ids = self._aliased
             text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
             text.encode()
-            return true_ids[np.concatenate(encode_long(text, lambda piece: reference.encode([piece], False)[0]))]
+            return true_ids.take(np.concatenate(encode_long(text, lambda piece: reference.encode([piece], False)[0])))
 
     @cached_property
     def _aliased(self) -> tuple[Reference, dict[int, str], Array]:

@@ -12,10 +12,12 @@ from tokenloom.tokenizing.finding import find_files
 from tokenloom.tokenizing.framing import FramedTokenizer
 from tokenloom.tokenizing.protocol import SETTINGS_FILE, Tokenizer
 from tokenloom.tokenizing.subword import SubwordTokenizer
+from tokenloom.tokenizing.vocab import Vocab
 
 _RESTORERS: dict[str, Callable[[Mapping[str, bytes]], Tokenizer]] = {
     ByteTokenizer.kind: ByteTokenizer.restore,
     SubwordTokenizer.kind: SubwordTokenizer.restore,
+    Vocab.kind: Vocab._restore,
 }
 
 
@@ -34,11 +36,13 @@ def load_tokenizer(
     """
     require_flags(parse_special=parse_special)
     tokenizer = _as_given(spec)
+    if parse_special and isinstance(tokenizer, Vocab):
+        tokenizer, parse_special = tokenizer._parsing_special(), False
     changed = parse_special or any(token is not None for token in (eos, bos, pad))
     if changed:
         if not isinstance(tokenizer, FramedTokenizer):
             raise ConfigError(
-                f"eos=, bos=, pad= and parse_special= do not apply to the tokenizer {tokenizer.name}, which fixes its "
+                f"eos=, bos= and pad= do not apply to the tokenizer {tokenizer.name}, which fixes its "
                 "special tokens when it is built. Leave them out."
             )
         tokenizer = tokenizer._with_settings(eos, bos, pad, parse_special)

@@ -11,7 +11,7 @@ from tokenloom.arrays import Array, Ragged
 from tokenloom.errors import ConfigError
 from tokenloom.tokenizing.classic import to_classic
 from tokenloom.tokenizing.conventions import read_settings
-from tokenloom.tokenizing.definition import added_tokens, spellings, token_bytes
+from tokenloom.tokenizing.definition import Json, added_tokens, spellings, token_bytes
 from tokenloom.tokenizing.engine import Engine, shared_engine
 from tokenloom.tokenizing.finding import CONFIG, DEFINITION
 from tokenloom.tokenizing.framing import FramedTokenizer, Settings, digest
@@ -34,7 +34,7 @@ class SubwordTokenizer(FramedTokenizer):
         try:
             original = orjson.loads(data)
             # These would cut, pad or randomise documents.
-            definition = to_classic(original) | {"truncation": None, "padding": None}
+            definition: Json = to_classic(original) | {"truncation": None, "padding": None}
             if definition["model"].get("dropout"):
                 definition["model"] = definition["model"] | {"dropout": None}
             tokens = spellings(definition)

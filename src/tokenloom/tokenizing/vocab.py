@@ -1,0 +1,267 @@
+"""`Vocab`: a closed list of words or characters."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from itertools import repeat
+from typing import Any, overload
+
+import numpy as np
+import orjson
+from numpy.typing import ArrayLike
+
+from tokenloom.arrays import Array, Ints, Ragged, id_dtype, interval_at, offsets_of
+from tokenloom.checks import require_choice, require_flags, require_int
+from tokenloom.errors import ConfigError, InputError
+from tokenloom.tokenizing.framing import digest, join_rows
+from tokenloom.tokenizing.protocol import SETTINGS_FILE, Tokenizer
+from tokenloom.tokenizing.vocab_building import MARKERS, PAD, Default, checked_rules, checked_specials, ranked
+from tokenloom.tokenizing.vocab_reading import read_listing, take_census
+from tokenloom.tokenizing.words import UNKNOWN, Rules, count_lines, runs, split_run
+
+_SYMBOLS_FILE = "vocab.json"
+_EOS = Default("eos")
+
+
+class Vocab(Tokenizer):
+    """A word or character vocabulary, for `prepare`'s `tokenizer=`. Get one from `Vocab.build` or `Vocab.from_file`.
+
+    `vocab["cat"]` is an id and `vocab[7]` a symbol; `len`, `in` and iteration see the symbols in id order.
+    """
+
+    kind = "vocab"
+    _reads_lines = True
+
+    symbols: tuple[str, ...]
+    """The symbol of each id."""
+    counts: Ints | None
+    """How often each id occurs in the text that was counted, markers included; or a vocabulary file's counts."""
+    unk_id: int | None
+    """The id of `<unk>` or `<UNK>`, which unknown words become."""
+
+    def __init__(
+        self, symbols: Sequence[str], rules: Rules, markers: str, counts: Any = None, parse_special: bool = False
+    ) -> None:
+        if not symbols:
+            raise ConfigError("The vocabulary would be empty. Lower min_count, or raise max_size.")
+        self.symbols, self.counts = tuple(symbols), None if counts is None else np.array(counts, np.int64)
+        self._rules, self._markers, self._parse_special = rules, markers, parse_special
+        self.name, self.vocab_size = f"Vocab of {len(symbols):,} {rules.unit}s", len(symbols)
+        ids = self._ids
+        self._before, self._after = ([ids[marker] for marker in side] for side in MARKERS[markers])
+        self.bos_id, self.eos_id = next(iter(self._before), None), next(iter(self._after), None)
+        self.pad_id, self.unk_id = ids.get(PAD), ids.get(UNKNOWN, ids.get("<UNK>"))
+        roles = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
+        self.special_tokens = {role: self.symbols[index] for role, index in roles.items() if index is not None}
+        self._reserved = [index for index in (self.bos_id, self.eos_id, self.pad_id) if index is not None]
+
+    @classmethod
+    def build(
+        cls,
+        inputs: Any,
+        *,
+        unit: str = "word",
+        lowercase: bool = False,
+        normalize: bool = False,
+        specials: Sequence[str] = ("<eos>",),
+        markers: str = _EOS,
+        min_count: int = 0,
+        max_size: int | None = None,
+        delimiter: str | None = None,
+        field: str = "text",
+        progress: bool | None = None,
+    ) -> Vocab:
+        """Count `inputs`. The specials get the first ids; then come words by falling count, ties to the first seen.
+
+        Args:
+            inputs: Whatever `prepare` reads: a path, folder, glob or URL, a list of them, or an iterable.
+            unit: "word" or "character". Each line is stripped before it is cut.
+            lowercase: Whether to lower-case the text.
+            normalize: Apply NFKC and collapse white space. The first ids are then `<bos>`, `<eos>`, `<pad>` and
+                `<unk>`, and `markers` is "bos_eos" unless given.
+            specials: The first symbols. Add "<unk>" to allow unknown words. Markers that are missing are added.
+            markers: What frames each line, blank ones too: "eos" (`<eos>` after it), "both" (`<S>` on both sides),
+                "bos_eos" or "none". With `specials=()` it is "none" unless given.
+            min_count: Leave out rarer words.
+            max_size: Keep this many of the commonest words. With `normalize`, the specials count towards it.
+            delimiter: Cut words at this string instead of white space.
+            field: The field or column that holds a record's text. Dots reach nested ones.
+            progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
+        """
+        rules = checked_rules(unit, delimiter, lowercase, normalize)
+        first, markers = checked_specials(specials, markers, normalize)
+        require_int("min_count", min_count, 0)
+        if max_size is not None:
+            require_int("max_size", max_size, len(first) if normalize else 0)
+        if not isinstance(field, str) or not field:
+            raise ConfigError(f"field={field!r} is not a field's name; give a string such as 'text'.")
+        require_flags(progress=False if progress is None else progress)
+        census = take_census(inputs, field, rules, progress)
+        vocab = cls(ranked(census, first, min_count, max_size, in_all=normalize), rules, markers)
+        ids, vocab.counts = vocab._look_up(census.symbols), np.zeros(len(vocab), np.int64)
+        np.add.at(vocab.counts, ids[ids >= 0], census.counts[ids >= 0])
+        np.add.at(vocab.counts, vocab._before + vocab._after, census.lines)
+        return vocab
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        unit: str = "word",
+        lowercase: bool = False,
+        markers: str | None = None,
+        delimiter: str | None = None,
+    ) -> Vocab:
+        """The first field of each line of a file, in order and without repeats. A second field may give its count.
+
+        The arguments are those of `build`. By default `markers` follows from the ones that the file lists.
+        """
+        rules = checked_rules(unit, delimiter, lowercase, False)
+        listed = read_listing(path)
+        possible = [kind for kind, (before, after) in MARKERS.items() if listed.keys() >= {*before, *after}]
+        if markers is None:
+            markers = "bos_eos" if "bos_eos" in possible else possible[0]
+        elif require_choice("markers", markers, MARKERS) not in possible:
+            missing = next(marker for side in MARKERS[markers] for marker in side if marker not in listed)
+            raise ConfigError(
+                f"markers={markers!r} needs {missing}, which {os.fspath(path)} does not list. "
+                f"Add it there, or choose from {', '.join(map(repr, possible))}."
+            )
+        counts = list(listed.values())
+        return cls(list(listed), rules, markers, None if None in counts else counts)
+
+    def __len__(self) -> int:
+        return self.vocab_size
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.symbols)
+
+    def __contains__(self, symbol: object) -> bool:
+        return symbol in self._ids
+
+    @overload
+    def __getitem__(self, key: str) -> int: ...
+    @overload
+    def __getitem__(self, key: int) -> str: ...
+    def __getitem__(self, key: str | int) -> int | str:
+        """The symbol of an id, or the id of a symbol: `unk_id` for an unknown one, and without that a KeyError."""
+        if not isinstance(key, str):
+            if not 0 <= key < len(self):
+                raise IndexError(f"There is no id {key}: the vocabulary has {len(self):,}, numbered from 0.")
+            return self.symbols[key]
+        return self._ids[key] if self.unk_id is None else self._ids.get(key, self.unk_id)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, markers={self._markers!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_ids"}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the symbols, their counts and the settings."""
+        return digest({name: data.decode() for name, data in self.files().items()})
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """A digest of each id's symbol."""
+        return digest(self.symbols)
+
+    def encode_documents(self, texts: Sequence[str]) -> Ragged:
+        """Each text, with the markers around each of its lines."""
+        return self._encode(texts, self._before, self._after)
+
+    def encode_plain(self, texts: Sequence[str]) -> Ragged:
+        """Each text, with no markers."""
+        return self._encode(texts, [], [])
+
+    def decode(self, ids: ArrayLike, *, markers: bool | None = None) -> str:
+        """The symbols of `ids`, joined. `markers=False` gives lines of text, without markers and padding.
+
+        By default a plain vocabulary spells its markers out, and a normalising one does not.
+        """
+        numbers = [require_int("id", each, 0, len(self) - 1) for each in np.asarray(ids).reshape(-1).tolist()]
+        hidden = self._reserved if (self._rules.normalize if markers is None else not markers) else []
+        lines: list[list[str]] = [[]]
+        for previous, number in zip([None, *numbers], numbers, strict=False):
+            if number not in hidden:
+                lines[-1].append(self.symbols[number])
+            # Where one marker both starts and ends a line, it ends only a line that has words.
+            elif number == self.eos_id and (number != self.bos_id or previous not in (None, *hidden)):
+                lines.append([])
+        text = "\n".join(map(self._rules.separator.join, lines if lines[-1] else lines[:-1]))
+        return text.encode("latin-1").decode(errors="replace") if self._rules.unit == "byte" else text
+
+    def token_bytes(self) -> Sequence[bytes]:
+        """The bytes of each symbol and of the separator after it. Markers, padding and `<unk>` stand for none."""
+        silent, encoding = set(self.special_tokens.values()), "latin-1" if self._rules.unit == "byte" else "utf-8"
+        return [b"" if symbol in silent else (symbol + self._rules.separator).encode(encoding) for symbol in self]
+
+    def files(self) -> dict[str, bytes]:
+        """The settings, and the symbols with their counts, as JSON."""
+        settings = {"rules": asdict(self._rules), "markers": self._markers, "parse_special": self._parse_special}
+        listing = {"symbols": self.symbols, "counts": self.counts}
+        return {
+            SETTINGS_FILE: orjson.dumps({"kind": self.kind, "settings": settings}, option=orjson.OPT_SORT_KEYS),
+            _SYMBOLS_FILE: orjson.dumps(listing, option=orjson.OPT_SERIALIZE_NUMPY),
+        }
+
+    @classmethod
+    def _restore(cls, files: Mapping[str, bytes]) -> Vocab:
+        settings = orjson.loads(files[SETTINGS_FILE])["settings"]
+        return cls(**orjson.loads(files[_SYMBOLS_FILE]), **settings | {"rules": Rules(**settings["rules"])})
+
+    def _parsing_special(self) -> Vocab:
+        """A copy that reads a marker's spelling in a text as that marker."""
+        return Vocab(self.symbols, self._rules, self._markers, self.counts, parse_special=True)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return dict(zip(self.symbols, range(len(self.symbols)), strict=True))
+
+    def _look_up(self, symbols: list[str]) -> Ints:
+        """The id that each symbol has in a text, or -1."""
+        unknown = -1 if self.unk_id is None else self.unk_id
+        ids = np.fromiter(map(self._ids.get, symbols, repeat(unknown)), np.int64, len(symbols))
+        for reserved in () if self._parse_special else self._reserved:
+            ids[ids == reserved] = unknown
+        return ids
+
+    def _encode(self, texts: Sequence[str], before: list[int], after: list[int]) -> Ragged:
+        dtype = id_dtype(len(self))
+        if self._rules.unit == "byte":
+            return join_rows([self._encode_bytes(text.encode()) for text in texts], dtype)
+        frame = np.array(before + after, dtype)
+        first_lines = offsets_of(list(map(count_lines, texts)))
+        parts, lengths, done = [np.empty(0, dtype)], [np.empty(0, np.int64)], 0
+        for run in runs(texts):
+            symbols, indices, offsets = split_run(run, self._rules)
+            ids = self._look_up(symbols)
+            if len(missing := np.flatnonzero(ids < 0)):
+                line = done + interval_at(offsets, np.argmax(indices == missing[0]))
+                raise self._unknown(symbols[missing[0]], int(line - first_lines[interval_at(first_lines, line)]) + 1)
+            places = np.repeat(np.stack([offsets[:-1], offsets[1:]], axis=1), [len(before), len(after)], axis=1)
+            parts.append(np.insert(ids.astype(dtype).take(indices), places.ravel(), np.tile(frame, len(places))))
+            lengths.append(np.diff(offsets) + len(frame))
+            done += len(places)
+        return Ragged(np.concatenate(parts), offsets_of(np.concatenate(lengths))[first_lines])
+
+    def _encode_bytes(self, data: bytes) -> Array:
+        """The ids of raw bytes. A vocabulary of bytes that lacks the line feed drops it."""
+        known = "".join(self.symbols).encode("latin-1")
+        if unknown := data.translate(None, known + b"\n"):
+            raise self._unknown(unknown[:1], data.count(b"\n", 0, data.index(unknown[0])) + 1)
+        table = bytes.maketrans(known, bytes(range(len(known))))
+        return np.frombuffer(data.translate(table, b"" if "\n" in self else b"\n"), np.uint8)
+
+    def _unknown(self, symbol: str | bytes, line: int) -> InputError:
+        if symbol in self:
+            cause = "is the vocabulary's marker or padding, so it cannot be text. Give parse_special=True to read it so"
+        else:
+            cause = "is not in the vocabulary, which has no <unk>. Count this text too"
+        remedy = "or put '<unk>' among the vocabulary's specials"
+        return InputError(f"The {self._rules.unit} {symbol!r:.200} {cause}, {remedy}.", "<text>", line)
