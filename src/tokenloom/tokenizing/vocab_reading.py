@@ -66,10 +66,8 @@ def read_listing(path: Any) -> dict[str, int | None]:
 
 def file_batches(file: InputFile, reading: Reading) -> Iterator[RecordBatch]:
     """The records of a file from front to back. The first bad one is an error."""
-    if file.format == "parquet":
-        pieces = cut(file, reading)
-    else:  # Cutting would cost a pass over the file.
-        pieces = [Piece(file, 0, file.size, 1, file.size)]
+    # Cutting any other format would cost a pass over the file.
+    pieces = cut(file, reading) if file.format == "parquet" else [Piece(file, 0, file.size, 1, file.size)]
     return (_sound(batch) for piece in pieces for batch in read(piece, reading))
 
 

@@ -1,0 +1,53 @@
+"""`tokenloom preset`."""
+
+from typing import Annotated
+
+import orjson
+from typer import Argument, Option
+
+from tokenloom import presets
+from tokenloom.presets.recipes import RECIPES
+from tokenloom.terminal import printable
+
+
+def preset(
+    name: Annotated[str, Argument(help=f"One of {', '.join(RECIPES)}.")],
+    source: Annotated[
+        str | None, Argument(help="The archive, a web address of it, or a folder.", show_default="download it")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="A hub name, a folder, a tokenizer.json, or 'bytes'.", show_default="its own")
+    ] = None,
+    document: Annotated[str, Option(help="One document: line, file, or for WikiText article.")] = "line",
+    cache_dir: Annotated[str | None, Option(metavar="DIR", help="Where downloads and corpora are kept.")] = None,
+    drop_newlines: Annotated[bool, Option("--drop-newlines", help="Leave out enwik8's line feeds.")] = False,
+    progress: Annotated[bool | None, Option(help="Show progress bars.", show_default="in a terminal")] = None,
+    json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Make the corpora of a classic benchmark, and print where they are."""
+    corpora = presets.load(
+        name,
+        source,
+        tokenizer=tokenizer,
+        document=document,
+        cache_dir=cache_dir,
+        drop_newlines=drop_newlines,
+        progress=progress,
+    )
+    size = corpora["train"].vocab_size
+    cutoffs = presets.describe(name).cutoffs if tokenizer is None else []
+    splits = {
+        split: {
+            "path": printable(str(corpus._view.store.location)),
+            "documents": len(corpus),
+            "tokens": int(corpus.num_tokens),
+            "fingerprint": corpus.fingerprint,
+        }
+        for split, corpus in corpora.items()
+    }
+    if json:
+        print(orjson.dumps({"name": name, "vocab_size": size, "cutoffs": cutoffs, "splits": splits}).decode())
+        return
+    print(f"{name}: {size:,} ids" + (f", adaptive-softmax cutoffs {cutoffs}" if cutoffs else ""))
+    for split, facts in splits.items():
+        print(f"{split}: {facts['documents']:,} documents, {facts['tokens']:,} tokens, in {facts['path']}")
