@@ -1,0 +1,149 @@
+"""The settings and the steps that every record type with a chat template shares."""
+
+import dataclasses
+import datetime
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.checks import require_choice
+from tokenloom.errors import ConfigError, TokenloomWarning
+from tokenloom.records.chats.messages import ROLES, Conversation, Message, read_messages, read_tools
+from tokenloom.records.lookup import require_name
+from tokenloom.records.protocol import BadRecord, Record, Tally
+from tokenloom.records.scoring import Scored, encode_scored
+from tokenloom.records.wording import Values
+from tokenloom.tokenizing.protocol import AddedToken, Tokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.records.chats.template import ChatTemplate, Rendered
+
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRecord(Record):
+    """A record type that can render conversations. `Chat` describes the settings."""
+
+    template: str | None = None
+    tools: str | None = "tools"
+    roles: Mapping[str, str] | None = None
+    template_kwargs: Mapping[str, Any] | None = None
+    date: str | None = None
+    _today: str | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+    """The day on which a template first asked for it. As a field it reaches all workers, and decides on reuse."""
+
+    def __post_init__(self) -> None:
+        if self.template is not None and not isinstance(self.template, str):
+            raise ConfigError(f"template={self.template!r} is not text; give the Jinja text of a chat template.")
+        if self.tools is not None:
+            require_name("tools", self.tools)
+        for name in ("roles", "template_kwargs"):
+            if (given := getattr(self, name)) is not None:
+                try:
+                    object.__setattr__(self, name, json.loads(json.dumps({**given})))
+                except (TypeError, ValueError):
+                    raise ConfigError(f"{name}={given!r:.80} is not a dict of JSON values; give one.") from None
+        for role in (self.roles or {}).values():
+            require_choice("roles", role, sorted(set(ROLES.values())))
+        if taken := _OWN_VARIABLES & set(self.template_kwargs or ()):
+            raise ConfigError(f"template_kwargs sets {min(taken)!r}, which comes from each record; leave it out.")
+        if self.date is not None:
+            try:
+                object.__setattr__(self, "date", datetime.date.fromisoformat(str(self.date)).isoformat())
+            except ValueError:
+                raise ConfigError(f"date={self.date!r} is not a date; give one such as '2025-01-31'.") from None
+
+    def _check_templates(self, tokenizer: Tokenizer, needed: bool = True) -> None:
+        """Settle the date for a template that reads it. Refuse one that cannot be scored, if it is sure to be used."""
+        from tokenloom.records.chats.template import DateNeeded
+
+        try:
+            self._templates(tokenizer)
+        except DateNeeded:
+            object.__setattr__(self, "_today", datetime.date.today().isoformat())
+            self._templates(tokenizer)
+            warnings.warn(
+                "The chat template writes today's date into chats, so on another day they are prepared again and a "
+                f"saved loader state no longer fits. Give date={self._today!r} to keep this one.",
+                TokenloomWarning,
+                stacklevel=4,
+            )
+        except ConfigError:
+            if needed:
+                raise
+
+    def _templates(self, tokenizer: Tokenizer) -> "tuple[ChatTemplate, ChatTemplate]":
+        """The templates for chats without tools, and with them."""
+        known = tokenizer.chat_templates
+        if self.template is not None:
+            sources = [known.get(self.template, self.template)] * 2
+            if "{{" not in sources[0] and "{%" not in sources[0]:
+                raise ConfigError(
+                    f"template={self.template!r:.80} is not Jinja text. Give a template's text, not its path "
+                    "(on the command line, --set template=@FILE)."
+                )
+        elif "default" in known:
+            sources = [known["default"], known.get("tool_use", known["default"])]
+        else:
+            named = f" Or name one of its own: {', '.join(map(repr, known))}." if known else ""
+            raise ConfigError(
+                f"The tokenizer {tokenizer.name} has no chat template. Use an instruction-tuned model's tokenizer, or "
+                f"give the Jinja text as template=.{named}"
+            )
+        variables = json.dumps({**tokenizer.special_tokens, **(self.template_kwargs or {})})
+        settings = variables, self.date or self._today, tuple(tokenizer.added_tokens)
+        return _template(sources[0], *settings), _template(sources[1], *settings)
+
+    def _chat_fields(self) -> tuple[str, ...]:
+        return () if self.tools is None else (self.tools,)
+
+    def _messages(self, name: str, value: Any, role: str | None = None) -> list[Message]:
+        """The messages in a field. Where a `role` is given, a string is one message of it."""
+        if role and isinstance(value, str):
+            return [{"role": role, "content": value}]
+        return read_messages(name, value, ROLES | dict(self.roles) if self.roles else ROLES)
+
+    def _tools(self, values: Values, sharegpt: bool) -> list[Any] | None:
+        return None if self.tools is None else read_tools(self.tools, values[self.tools], sharegpt)
+
+    def _score_chats(
+        self, chats: Mapping[int, Sequence[Conversation]], tokenizer: Tokenizer, tally: Tally
+    ) -> dict[int, list[Scored]]:
+        """The ids and masks of each row's conversations."""
+        templates = self._templates(tokenizer)
+
+        def render(sides: Sequence[Conversation]) -> "list[Rendered]":
+            if not all(side.scored for side in sides):
+                raise BadRecord("nothing_to_score", "The chat has no turn of the assistant to score. Remove it.")
+            return [templates[bool(side.tools)].render(side) for side in sides]
+
+        rendered = tally.convert(chats.items(), render)
+        texts = [side for sides in rendered.values() for side in sides]
+        lost = [kind for text in texts for kind in text.left_out]
+        tally.notes.update(f"template_left_out_{kind}" for kind in lost)
+        for kind in sorted(set(lost)):
+            warnings.warn(
+                f"The chat template leaves out some {kind.replace('_', ' ')} of these chats, which will not be trained "
+                f"on. corpus.notes counts it as 'template_left_out_{kind}'. Another template= may keep it.",
+                TokenloomWarning,
+                stacklevel=1,
+            )
+        results = iter(encode_scored(tokenizer, [(text.text, text.scored, text.literal) for text in texts]))
+        return {row: [next(results) for _ in sides] for row, sides in rendered.items()}
+
+
+def answers(messages: list[Message], first: int = 0) -> list[int]:
+    """The places of the assistant's messages from `first` on, but for those that OpenAI's `weight` switches off."""
+    places = range(first, len(messages))
+    return [i for i in places if messages[i]["role"] == "assistant" and messages[i].get("weight") != 0]
+
+
+@lru_cache(maxsize=8)
+def _template(source: str, variables: str, date: str | None, added: tuple[AddedToken, ...]) -> "ChatTemplate":
+    from tokenloom.records.chats.template import ChatTemplate
+
+    return ChatTemplate(source, json.loads(variables), date, list(added))
