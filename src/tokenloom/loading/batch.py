@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,9 @@ from tokenloom.errors import ConfigError
 from tokenloom.facts import Facts
 
 _T = TypeVar("_T")
+
+_handed_on: dict[int, dict[str, Any]] = {}
+"""The attributes of batches that were taken apart, under the id of one of their tensors, for as long as it lives."""
 
 
 class _Attribute(Generic[_T]):
@@ -24,12 +28,14 @@ class _Attribute(Generic[_T]):
     def __get__(self, batch: Batch, owner: type | None = None) -> _T:
         if batch is None:
             return self
-        if batch._origin is None:
+        known = batch._attributes()
+        if "_origin" not in known:
             raise AttributeError(
-                f"This batch was rebuilt from its items, so it has no {self._name}. Move or cast it with batch.to(...)."
+                f"This batch was rebuilt from new tensors, so it has no {self._name}. Move it with batch.to(device)."
             )
-        value: _T = getattr(batch._origin, self._name)
-        vars(batch)[self._name] = value
+        if self._name not in known:
+            known[self._name] = getattr(known["_origin"], self._name.lstrip("_"))
+        value: _T = known[self._name]
         return value
 
 
@@ -49,11 +55,31 @@ class Batch(dict[str, Any]):
     spans = _Attribute[list[Facts]](
         "Each run of one document: source, row, column, document, start, length, file, line."
     )
-    cu_seqlens = _Attribute[Any]("The edges of the segments over the flattened batch, as int32. Padding is a segment.")
+    _cu_seqlens = _Attribute[Any]("`cu_seqlens` on the CPU.")
     max_seqlen = _Attribute[int]("The length of the longest segment.")
     num_targets = _Attribute[int]("The predictions that it scores.")
     num_target_bytes = _Attribute[int]("The bytes of text in those targets.")
     loss_divisor = _Attribute[float]("The whole step's targets on all ranks, at least 1, over the world size.")
+
+    @property
+    def cu_seqlens(self) -> Any:
+        """The edges of the segments over the flattened batch, as int32 on the batch's device. Padding is a segment."""
+        edges = self._cu_seqlens
+        device = getattr(next(iter(self.values()), None), "device", None)
+        return edges.to(device) if device is not None and hasattr(edges, "to") else edges
+
+    def items(self) -> Any:
+        # DDP, Lightning and accelerate move or cast a dict as type(batch)(its items). Integer tensors that are on their
+        # device already come through as the same objects, and by one of them the new batch finds its attributes.
+        tensors = (value for value in self.values() if hasattr(value, "is_floating_point"))
+        anchor = next((tensor for tensor in tensors if not tensor.is_floating_point()), None)
+        if anchor is not None and (known := self._attributes()):
+            if id(anchor) not in _handed_on:
+                weakref.finalize(anchor, _handed_on.pop, id(anchor))
+            # A tensor among the attributes could be a view of the anchor, and keep it alive for ever.
+            kept = {name: value for name, value in known.items() if name == "_origin" or isinstance(value, int | float)}
+            _handed_on[id(anchor)] = kept
+        return super().items()
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """A batch with the same attributes, moved or cast as by `Tensor.to`. Only floats change their type."""
@@ -68,7 +94,7 @@ class Batch(dict[str, Any]):
                 return value
             return value.to(device, dtype if value.is_floating_point() else None, non_blocking)
 
-        return self._with({key: move(value) for key, value in self.items()})
+        return self._with({key: move(self[key]) for key in self})
 
     def copy(self) -> Batch:
         """A shallow copy with the same attributes."""
@@ -77,5 +103,11 @@ class Batch(dict[str, Any]):
     def _with(self, items: Mapping[str, Any]) -> Batch:
         """Other items under this batch's attributes."""
         batch = Batch(items)
-        vars(batch).update(vars(self))
+        vars(batch).update(self._attributes())
         return batch
+
+    def _attributes(self) -> dict[str, Any]:
+        known = vars(self)
+        if "_origin" not in known:
+            known |= next((_handed_on[id(value)] for value in self.values() if id(value) in _handed_on), {}) | known
+        return known

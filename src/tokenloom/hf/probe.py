@@ -1,0 +1,163 @@
+"""Finds out what a model does with packed rows and with loss arguments, by running it on a few tokens."""
+
+from __future__ import annotations
+
+import math
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.errors import ConfigError, TokenloomWarning
+from tokenloom.hf.forms import FORMS, Form
+from tokenloom.layouts.packed import Packed
+from tokenloom.loading.batch import Batch
+from tokenloom.loading.fill import IGNORE
+from tokenloom.loading.loader import Loader
+
+# Two rows, because flash attention finds boundaries by itself only in a batch of one.
+_LENGTHS = (5, 7, 4, 3, 7, 6)
+_WIDTH = 16
+_WATCHED = ((0, 5), (1, 3))
+"""The row and column at which each row's middle document begins."""
+_SEEN = 5
+"""How many of its tokens are watched. The rest change, so that attention to the future shows too."""
+_ROUNDING = 0.01
+"""The share of the largest logit by which kernels for rows of different shapes may differ, at the least."""
+
+
+class Probe:
+    """Experiments that leave a model's mode, gradients and the random generators as they were."""
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise ConfigError(f"{type(model).__name__} is not a model. Give a causal language model.")
+        # A forward pass through DDP is a collective, and one through a compiled model compiles it for these shapes.
+        while isinstance(model, torch.nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
+            model = model._modules.get("_orig_mod") or model.module
+        self._model: Any = model
+        self._name = type(model).__name__
+        embedding = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else model
+        weight = next(embedding.parameters(), torch.empty(0))
+        if weight.is_meta:
+            raise ConfigError(f"{self._name} has no weights yet, so it cannot be tried. Load or initialise it first.")
+        self.dtype, self._device = weight.dtype, weight.device
+        # Low ids are special or unused in many vocabularies, and may have equal embeddings.
+        size = getattr(embedding, "num_embeddings", None) or (len(weight) if weight.ndim == 2 else 16)
+        self._ids = range(size // 8, max(size // 2, 2))
+
+    def isolating_form(self) -> Form:
+        """The cheapest form under which a packed document gets the logits that it gets alone."""
+        faults = []
+        with self._unchanged():
+            for form in FORMS:
+                try:
+                    fault = self._fault_of(form)
+                except torch.cuda.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    fault = f"it raises {_brief(error)}"
+                if fault is None:
+                    return form
+                faults.append(f"with {form.__name__}, {fault}")
+        raise ConfigError(
+            f"{self._name} cannot keep packed documents apart: {'; '.join(faults)}. Use Padded, or isolate=False if "
+            "documents may see each other."
+        )
+
+    def loss_fault(self) -> str | None:
+        """Why the model's own loss is not the sum over its targets divided by `num_items_in_batch`, or None."""
+        ids = self._packed()["input_ids"]
+        # An untrained model has nearly the same loss on any targets, so the two cases differ in how many they score.
+        labels, targets = ids.clone(), ids.flip(1)
+        labels[:, 0] = targets[:, 3:] = IGNORE
+        cases = {"num_items_in_batch": ({}, labels.roll(-1, 1)), "shift_labels": ({"shift_labels": targets}, targets)}
+        with self._unchanged():
+            try:
+                for name, (inputs, wanted) in cases.items():
+                    whole, half = (
+                        self._model(input_ids=ids, labels=labels, num_items_in_batch=divisor, **inputs)
+                        for divisor in (1.0, 2.0)
+                    )
+                    # The difference leaves out what a model adds to its loss, such as a router's.
+                    found = 2 * float(whole["loss"] - half["loss"])
+                    if not math.isclose(found, float(summed_loss(whole["logits"], wanted)), rel_tol=2 * _ROUNDING):
+                        return f"it does not follow {name}"
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except Exception as error:
+                return f"it raises {_brief(error)}"
+        return None
+
+    def _fault_of(self, form: Form) -> str | None:
+        batch = self._packed()
+        ids = batch["input_ids"]
+        watched = torch.zeros_like(ids, dtype=torch.bool)
+        for row, column in _WATCHED:
+            watched[row, column : column + _SEEN] = True
+        others = torch.where(watched, ids, self._ids.start + (ids + 1 - self._ids.start) % len(self._ids))
+        isolating = {"position_ids": batch["position_ids"], **form(batch, self.dtype)}
+        packed, changed = (self._logits(tokens, **isolating)[watched] for tokens in (ids, others))
+        # Without boundaries, the same change shows how large a leak would be in this model.
+        joined, joined_changed = (self._logits(tokens)[watched] for tokens in (ids, others))
+        alone = self._logits(ids[watched].view(len(_WATCHED), _SEEN)).flatten(0, 1)
+        precision = torch.finfo(self.dtype if self.dtype.is_floating_point else torch.bfloat16).eps
+        scale, full_leak = float(alone.abs().max()), _distance(joined, joined_changed)
+        if not _distance(packed, changed) <= min(16 * precision * scale, full_leak / 8):
+            return "they see each other"
+        if not _distance(packed, alone) <= max(16 * precision, _ROUNDING) * scale:
+            return "a document's logits differ from those it has alone"
+        if full_leak == 0:
+            message = (
+                f"The logits of {self._name} do not depend on earlier tokens, as in a model with layers initialised to "
+                "zero, so a leak between packed documents cannot be ruled out. Call inputs_for again after a few steps."
+            )
+            warnings.warn(message, TokenloomWarning, stacklevel=4)
+        return None
+
+    def _logits(self, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        logits: torch.Tensor = self._model(input_ids=ids, use_cache=False, **inputs)["logits"].float()
+        return logits.to(self._device)
+
+    def _packed(self) -> Batch:
+        generator = random.Random(0)
+        documents = [generator.choices(self._ids, k=length) for length in _LENGTHS]
+        layout = Packed(Corpus.from_documents(documents), _WIDTH, strategy="in_order")
+        return Loader(layout, len(_WATCHED), shuffle=False, world_size=1).batch_at(0).to(self._device)
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        python, numpy = random.getstate(), np.random.get_state()
+        devices = [] if self._device.type == "cpu" else [self._device]
+        try:
+            self._model.eval()
+            with torch.no_grad(), torch.random.fork_rng(devices, device_type=self._device.type):
+                yield
+        finally:
+            # Parents come first, and through train(), which some layers override.
+            for module, training in modes:
+                if module.training != training:
+                    module.train(training)
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def summed_loss(logits: torch.Tensor, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+    """The cross-entropy of logits that are aligned with their targets."""
+    return torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten().to(logits.device), reduction="sum", label_smoothing=smoothing
+    )
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float((first - second).abs().max())
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__} ({' '.join(str(error).split())[:120]})"

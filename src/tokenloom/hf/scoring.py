@@ -1,0 +1,169 @@
+"""The half of `Trainer` that turns batches into losses, and evaluates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import recursively_apply
+
+from tokenloom.errors import ConfigError
+from tokenloom.hf.inputs import ModelInputs, is_isolated
+from tokenloom.hf.probe import Probe, summed_loss
+from tokenloom.loading.batch import Batch
+from tokenloom.loading.fill import IGNORE
+from tokenloom.loading.handover import for_evaluation, is_data
+from tokenloom.loading.loader import Loader
+
+_LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch")
+
+
+@dataclass(eq=False)
+class _Evaluation:
+    """One pass in progress. accelerate reads the last two fields of the loader that is running."""
+
+    loader: Loader
+    totals: torch.Tensor
+    """This rank's summed loss, targets and rows."""
+    counts_here: bool = True
+    end_of_dataloader: bool = False
+    remainder: int = -1
+
+
+class ScoringTrainer(transformers.Trainer):
+    """Batches get the inputs that the model needs and a loss weighted by tokens. Other data goes the stock way."""
+
+    _evaluation: _Evaluation | None = None
+    _inputs: ModelInputs | None = None
+    _scales_loss = True
+    _tried: Any = None
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str):
+            data = self.eval_dataset[data]  # type: ignore[index]
+        return self.get_test_dataloader(data) if is_data(data) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not is_data(test_dataset):
+            return super().get_test_dataloader(test_dataset)
+        return for_evaluation(self._loader_of(test_dataset, self.args.eval_batch_size), *self._ranks())
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not isinstance(inputs, Batch):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        inputs, smoothing = self._prepare_inputs(inputs), self.args.label_smoothing_factor
+        if self._scales_loss and not smoothing and self.compute_loss_func is None:
+            outputs = model(**inputs)
+            return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+        outputs = model(**{key: inputs[key] for key in inputs if key not in _LOSS_INPUTS})
+        labels, divisor = inputs["labels"], inputs["num_items_in_batch"]
+        if self.compute_loss_func is not None:
+            loss = self.compute_loss_func(outputs, labels, num_items_in_batch=divisor)
+        else:
+            targets = (
+                labels if "shift_labels" in inputs else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+            )
+            loss = summed_loss(outputs["logits"], targets, smoothing) / divisor
+        return (loss, outputs) if return_outputs else loss
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(*arguments)
+        evaluation = self._evaluation = _Evaluation(dataloader, torch.zeros(3, dtype=torch.float64))
+        stock_gather, self.gather_function = self.gather_function, self._gather_rows  # type: ignore[has-type]
+        self.accelerator.gradient_state._add_dataloader(evaluation)
+        try:
+            output = super().evaluation_loop(*arguments)
+        finally:
+            self.accelerator.gradient_state._remove_dataloader(evaluation)
+            self._evaluation, self.gather_function = None, stock_gather
+        totals = evaluation.totals
+        if self.args.world_size > 1:
+            totals = self.accelerator.reduce(totals.to(self.args.device), "sum")
+        metrics = {**(output.metrics or {}), f"{metric_key_prefix}_loss": float(totals[0] / totals[1])}
+        return output._replace(metrics=metrics, num_samples=int(totals[2]))
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        if (evaluation := self._evaluation) is None:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        inputs = self._prepare_inputs(inputs)
+        inputs["num_items_in_batch"] = float(max(inputs.num_targets, 1))
+        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        # The ranks of a tensor-parallel group hold the same rows.
+        evaluation.counts_here = not inputs.is_filler and self.args.process_index % self.get_tp_size() == 0
+        evaluation.end_of_dataloader = evaluation.loader.epoch > 0
+        if evaluation.counts_here:
+            summed = float("nan" if loss is None else loss) * inputs.num_targets
+            figures = [summed, inputs.num_targets, len(inputs["input_ids"])]
+            evaluation.totals += torch.tensor(figures, dtype=torch.float64)
+        return loss, logits, labels
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if isinstance(inputs, Batch) and "num_items_in_batch" not in inputs:
+            # The model is tried at its first batch, when it has been sharded and placed.
+            isolate = is_isolated(inputs)
+            if self._inputs is None or self._tried is not self.model or (isolate and self._inputs.form is None):
+                self._inputs, self._tried = ModelInputs.of(self.model, isolate), self.model
+                self._scales_loss = Probe(self.model).loss_fault() is None
+            inputs = self._inputs(inputs.to(self.args.device))
+        prepared = super()._prepare_inputs(inputs)
+        return inputs._with(prepared) if isinstance(inputs, Batch) else prepared
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if batch_samples and isinstance(batch := batch_samples[0], Batch):
+            return batch.get("num_items_in_batch", batch.loss_divisor)
+        return super()._get_num_items_in_batch(batch_samples, device)
+
+    def _gather_rows(self, values: Any) -> Any:
+        """Every rank's rows, without fillers. The stock gather needs as many rows on each rank."""
+        accelerator, evaluation = self.accelerator, self._evaluation
+
+        def gather(tensor: torch.Tensor) -> torch.Tensor:
+            assert evaluation is not None
+            tensor = torch.atleast_1d(tensor)
+            counts = accelerator.gather(torch.tensor([len(tensor) * evaluation.counts_here], device=tensor.device))
+            parts = accelerator.gather(accelerator.pad_across_processes(tensor).contiguous()).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts.tolist(), strict=True)])
+
+        return recursively_apply(gather, values)
+
+    def _loader_of(self, data: Any, batch_size: int, **settings: Any) -> Loader:
+        """The user's loader, or one for a layout under the trainer's arguments."""
+        device = self.args.device if self.args.dataloader_pin_memory else None
+        loader = data if isinstance(data, Loader) else Loader(data, batch_size, device=device, **settings)
+        if not loader._output.batch_first:
+            raise ConfigError("transformers takes rows first, and this loader has batch_first=False. Leave it out.")
+        own_loss = self.compute_loss_func is not None or type(self).compute_loss is not ScoringTrainer.compute_loss
+        if loader._schedule.plan.form.sides > 1 and not own_loss:
+            raise ConfigError(
+                "A language model's loss would teach the rejected answers of preference pairs too. Give "
+                "compute_loss_func, or override compute_loss."
+            )
+        return loader
+
+    def _ranks(self) -> tuple[int, int]:
+        """The data-parallel rank and world size. The ranks of a tensor-parallel group are neighbours."""
+        if self.args.n_gpu > 1:
+            raise ConfigError(
+                f"One process would cut each batch among {self.args.n_gpu} GPUs and mis-scale its loss. Start a "
+                "process for each with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
+            )
+        if self.get_cp_size() * self.get_sp_size() > 1:
+            raise ConfigError(
+                "Context and sequence parallelism cut rows apart, which this Trainer does not follow. Use data or "
+                "tensor parallelism, or a loop of your own with Loader(group=...)."
+            )
+        return self.args.process_index // self.get_tp_size(), self.args.world_size // self.get_tp_size()

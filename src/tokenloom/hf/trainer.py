@@ -1,0 +1,164 @@
+"""`Trainer`: the training loop of `transformers`, led by a loader's steps, epochs and position."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+import torch
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from tokenloom.arrays import ceil_div
+from tokenloom.errors import ConfigError, StateMismatch
+from tokenloom.hf.scoring import ScoringTrainer
+from tokenloom.loading.batch import Batch
+from tokenloom.loading.handover import (
+    batches_in,
+    batches_left,
+    batches_per_step,
+    for_training,
+    is_data,
+    reads_stream,
+)
+from tokenloom.loading.loader import Loader
+
+STATE_NAME = "loader_state.json"
+
+
+class Trainer(ScoringTrainer):
+    """`transformers.Trainer`, with layouts or `Loader`s as `train_dataset` and `eval_dataset`.
+
+    Packed documents stay apart, rows are sharded once, and each step's loss is the mean over its targets on all ranks.
+    Checkpoints hold the loader's position, so a run resumes at once, and on any number of processes.
+    """
+
+    loader: Loader | None = None
+    """The loader of the current or last training run."""
+
+    _checkpoint: str | None = None
+    _step_start: tuple[int, dict[str, Any]] | None = None
+    """The number of the step that is being trained, and the position before it."""
+
+    def get_train_dataloader(self) -> Any:
+        if not is_data(self.train_dataset):
+            return super().get_train_dataloader()
+        args, sampling = self.args, self.args.train_sampling_strategy
+        given = self._loader_of(
+            self.train_dataset,
+            self._train_batch_size,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            shuffle=False if sampling == "sequential" else None,
+            group_by_length=sampling == "group_by_length",
+            drop_last=args.dataloader_drop_last,
+        )
+        loader = for_training(given, *self._ranks(), args.gradient_accumulation_steps, "gradient_accumulation_steps")
+        args.gradient_accumulation_steps = batches_per_step(loader)
+        return loader
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if not isinstance(dataloader, Loader):
+            return super().set_initial_training_values(args, dataloader)
+        self.loader, self.loss_is_scaled_for_ga, self._step_start = dataloader, True, None
+        steps_done = self._resume(dataloader)
+        if args.max_steps > 0:
+            # Epochs may differ in length, and counting all of them would mean planning all of them.
+            epochs, max_steps = sys.maxsize, args.max_steps
+        elif reads_stream(dataloader):
+            raise ConfigError("A Stream has no length, which the learning rate's schedule needs. Give max_steps.")
+        else:
+            epochs, max_steps = math.ceil(args.num_train_epochs), steps_done + self._steps_left(dataloader)
+        batches = max_steps * args.gradient_accumulation_steps if reads_stream(dataloader) else len(dataloader)
+        if batches == 0:
+            raise ConfigError("The training data gives no batches. Give more data, or shorter rows or smaller batches.")
+        step_rows, steps = self.get_total_train_batch_size(args), self._steps(batches)
+        return epochs, steps, steps * step_rows, max_steps * step_rows, step_rows, batches, max_steps
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader if isinstance(dataloader, Loader) else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        if self.loader is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        self._step_start = self.state.global_step, self.loader.state_dict()
+        batches: list[Batch] = []
+        for batch in epoch_iterator:
+            batches.append(batch)
+            if batch.ends_step:
+                return batches, batch.loss_divisor
+        self.control.should_epoch_stop = True
+        return batches, None
+
+    def _validate_args(self) -> None:
+        # The stock check wants a length of the data, which only its loader has.
+        given = self.train_dataset
+        self.train_dataset = None if is_data(given) else given
+        super()._validate_args()
+        self.train_dataset = given
+
+    def _inner_training_loop(self, batch_size: int | None = None, *others: Any, **named: Any) -> Any:
+        self.loader, self._checkpoint = None, named.get("resume_from_checkpoint")
+        return super()._inner_training_loop(batch_size, *others, **named)
+
+    def _init_training_state(self, *arguments: Any, **named: Any) -> tuple[int, int]:
+        counted = super()._init_training_state(*arguments, **named)
+        return counted if self.loader is None else (self.loader.epoch, 0)
+
+    def _run_epoch(self, **named: Any) -> None:  # type: ignore[override]
+        if (loader := self.loader) is not None:
+            if self.state.global_step >= self.state.max_steps:
+                self.control.should_training_stop = True
+                return
+            # The epoch ends when the loader's does. Its length serves only to report progress.
+            named["num_update_steps_per_epoch"] = sys.maxsize
+            loader.set_epoch(named["epoch"])
+            if not reads_stream(loader):
+                left = batches_left(loader)
+                done = self._steps(len(loader) - left) * self.args.gradient_accumulation_steps
+                named.update(steps_in_epoch=max(done + left, 1), steps_trained_in_current_epoch=done)
+        super()._run_epoch(**named)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.loader is not None:
+            # A checkpoint on a signal can come when a step's batches have been taken, but not trained on.
+            start = self._step_start
+            state = start[1] if start and start[0] == self.state.global_step else self.loader.state_dict()
+            if self.args.should_save:
+                # Written first, so that every finished checkpoint has it.
+                folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / STATE_NAME).write_bytes(orjson.dumps(state))
+        super()._save_checkpoint(model, trial)
+
+    def _resume(self, loader: Loader) -> int:
+        """Load the checkpoint's position, and return the steps that it has trained."""
+        if self._checkpoint is None:
+            return 0
+        if not self.args.ignore_data_skip:
+            loader.load_state_dict(_read(Path(self._checkpoint, STATE_NAME)))
+        return int(_read(Path(self._checkpoint, "trainer_state.json"))["global_step"])
+
+    def _steps_left(self, loader: Loader) -> int:
+        """The steps from the loader's position to the end of `num_train_epochs`, which may be a fraction."""
+        epochs, total = self.args.num_train_epochs, 0
+        for epoch in range(loader.epoch, math.ceil(epochs)):
+            steps = self._steps(batches_in(loader, epoch))
+            left = self._steps(batches_left(loader)) if epoch == loader.epoch else steps
+            total += max(left - steps + math.ceil(round(min(epochs - epoch, 1) * steps, 6)), 0)
+        return total
+
+    def _steps(self, batches: int) -> int:
+        return int(ceil_div(batches, self.args.gradient_accumulation_steps))
+
+
+def _read(path: Path) -> Any:
+    try:
+        return orjson.loads(path.read_bytes())
+    except (OSError, orjson.JSONDecodeError) as error:
+        raise StateMismatch(
+            f"{path} cannot be read: {error}. Resume from a checkpoint that tokenloom.hf.Trainer finished, or set "
+            "ignore_data_skip=True to start the data from its beginning."
+        ) from None

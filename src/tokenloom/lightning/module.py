@@ -1,0 +1,239 @@
+"""`DataModule`: layouts and loaders for Lightning's four stages."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from inspect import signature
+from typing import Any, Self
+
+import lightning.pytorch as pl
+
+from tokenloom.checks import require_choice
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.errors import ConfigError, StateMismatch, TokenloomWarning
+from tokenloom.layouts.layout import Layout
+from tokenloom.layouts.mix import Mix
+from tokenloom.layouts.padded import Padded
+from tokenloom.lightning.epochs import Position, TrainingEpoch, WholePass, each, members
+from tokenloom.lightning.progress import Progress, accumulation_of
+from tokenloom.loading.handover import batches_per_step, for_evaluation, for_training, is_data, undo_averaging
+from tokenloom.loading.loader import Loader
+from tokenloom.loading.ranks import find_rank
+
+MakeLayout = Callable[[Corpus], Layout]
+_SETTINGS = [name for name in signature(Loader).parameters if name not in ("layout", "rank", "world_size", "group")]
+
+
+class DataModule(pl.LightningDataModule):
+    """Gives each stage its batches on the trainer's data-parallel ranks. Only `train` is shuffled.
+
+    Args:
+        train, valid, test, predict: A layout or a `Loader`, or a list or dict of them.
+        batch_size: Rows in each rank's batch, for layouts.
+        eval_batch_size: The same for every stage but `train`, where it differs.
+        settings: More arguments of `Loader`, for layouts: `max_tokens`, `global_batch_size`, `seed`, `transform` ...
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        valid: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        batch_size: int | None = None,
+        *,
+        eval_batch_size: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        for name in settings:
+            require_choice("a setting of DataModule", name, _SETTINGS)
+        self.train, self.valid, self.test, self.predict = train, valid, test, predict
+        self.batch_size, self.eval_batch_size, self._settings = batch_size, eval_batch_size, settings
+        self._progress: Progress | None = None
+        for stage in ("train", "valid", "test", "predict"):
+            for data in self._members(stage):
+                if not is_data(data):
+                    raise ConfigError(
+                        f"{stage} holds a {type(data).__name__}. Give a Loader, or a layout such as Padded(corpus)."
+                    )
+                self._loader(stage, data, world_size=1)
+
+    @classmethod
+    def from_corpus(
+        cls,
+        corpus: Corpus,
+        layout: MakeLayout = Padded,
+        *,
+        train: float | None = None,
+        valid: float = 0.1,
+        test: float = 0.2,
+        by: str | None = None,
+        evaluation: MakeLayout | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> Self:
+        """All four stages from one corpus, split as by `Corpus.split`. A share of 0 leaves its stage out.
+
+        `layout` makes a split's layout, as `lambda part: Packed(part, 1024)` does; `evaluation` replaces it for
+        `valid` and `test`. Prediction gets every document of the corpus in order, one a row.
+        """
+        if not isinstance(corpus, Corpus):
+            raise ConfigError(f"from_corpus takes a corpus, not {type(corpus).__name__}. Give one from prepare.")
+        shares = {"valid": valid, "test": test} | ({} if train is None else {"train": train})
+        splits = corpus.split(seed=seed, by=by, **shares)
+        return cls._of_splits(splits, corpus, layout, evaluation, seed=seed, **settings)
+
+    @classmethod
+    def from_preset(
+        cls,
+        name: str,
+        layout: MakeLayout = Padded,
+        *,
+        source: Any = None,
+        evaluation: MakeLayout | None = None,
+        preset: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The same from a preset's own splits. `preset` holds more arguments of `presets.load`, such as `tokenizer`."""
+        from tokenloom import presets
+
+        splits = presets.load(name, source, **(preset or {}))
+        whole = Corpus.concat({split.fingerprint: split for split in splits.values()}.values())
+        return cls._of_splits(splits, whole, layout, evaluation, **settings)
+
+    @property
+    def vocab_size(self) -> int | None:
+        """One more than the largest id in any stage, where that is known."""
+        sizes = [
+            corpus.vocab_size if isinstance(corpus, Corpus) else corpus._contents.vocab_size
+            for corpus in self._corpora()
+        ]
+        return None if None in sizes else max(filter(None, sizes), default=None)
+
+    @cached_property
+    def longest_document(self) -> int | None:
+        """The tokens in the longest document of any stage, or None if one reads a stream."""
+        corpora = self._corpora()
+        if not all(isinstance(corpus, Corpus) for corpus in corpora):
+            return None
+        return max((int(corpus.lengths.max(initial=0)) for corpus in corpora), default=0)
+
+    def train_dataloader(self) -> Any:
+        if not self._members("train"):
+            raise ConfigError("This DataModule has no training data. Give train= a layout.")
+        trainer, ranks = self.trainer, self._ranks()
+        accumulate = 1 if trainer is None else accumulation_of(trainer)
+        given = each(partial(self._loader, "train", world_size=ranks[1]), self.train)
+        loaders = each(lambda loader: for_training(loader, *ranks, accumulate, "accumulate_grad_batches"), given)
+        if trainer is None or trainer.state.fn != "fit":
+            return loaders
+        if len(lengths := set(map(batches_per_step, members(loaders)))) > 1:
+            raise ConfigError(f"The training loaders' steps are {sorted(lengths)} batches long. Make them agree.")
+        if trainer.lightning_module.automatic_optimization and (accumulate := lengths.pop()) > 1:
+            trainer.accumulate_grad_batches = accumulate
+            for loader in members(loaders):
+                undo_averaging(loader, accumulate)
+        return TrainingEpoch(loaders, self._attached(trainer).position)
+
+    def val_dataloader(self) -> Any:
+        return self._passes("valid")
+
+    def test_dataloader(self) -> Any:
+        return self._passes("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._passes("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last optimizer step."""
+        current = self._progress is not None and self._progress.trainer is self.trainer
+        return (self._progress.position if self._progress and current else Position(0, 0, None))._asdict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a checkpoint. Lightning calls it; testing and predicting do not depend on it."""
+        if self.trainer is None or self.trainer.state.fn != "fit":
+            return
+        if state_dict.keys() != set(Position._fields):
+            raise StateMismatch(
+                "The checkpoint's data state is not a tokenloom DataModule's. Remove it, to start anew."
+            )
+        self._attached(self.trainer).restore(Position(**state_dict))
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer is not None:
+            self._attached(self.trainer)
+
+    @classmethod
+    def _of_splits(
+        cls, splits: dict[str, Corpus], whole: Corpus, layout: Any, evaluation: Any, **settings: Any
+    ) -> Self:
+        if not callable(layout) or not callable(evaluation or layout):
+            raise ConfigError(
+                "layout and evaluation make a layout from a split. Give: lambda part: Chunks(part, 1024)."
+            )
+        stages = {
+            name: (layout if name == "train" else evaluation or layout)(split)
+            for name, split in splits.items()
+            if len(split) or name == "train"
+        }
+        train = stages["train"]
+        # Other layouts, and other kinds of overflow, would join, cut or drop documents.
+        keeps_rows = isinstance(train, Padded) and train.overflow in ("error", "truncate")
+        predict = layout(whole) if keeps_rows else Padded(whole, shift=getattr(train, "shift", True))
+        return cls(**stages, predict=predict, **settings)
+
+    def _attached(self, trainer: pl.Trainer) -> Progress:
+        if self._progress is None or self._progress.trainer is not trainer:
+            self._progress = Progress(trainer)
+        self._progress.attach()
+        return self._progress
+
+    def _passes(self, stage: str) -> Any:
+        if not self._members(stage):
+            if self.trainer is None or self.trainer.state.fn != "fit":
+                warnings.warn(
+                    f"This DataModule has no {stage} data, so nothing is run.", TokenloomWarning, stacklevel=2
+                )
+            return []
+        rank, world_size = self._ranks()
+
+        def whole_pass(data: Any) -> WholePass:
+            return WholePass(for_evaluation(self._loader(stage, data, world_size), rank, world_size))
+
+        return each(whole_pass, getattr(self, stage))
+
+    def _loader(self, stage: str, data: Any, world_size: int) -> Loader:
+        if isinstance(data, Loader):
+            return data
+        settings = {"batch_size": self.batch_size, **self._settings}
+        if stage != "train":
+            settings.pop("accumulate", None)
+            step_rows = settings.pop("global_batch_size", None)
+            rows = self.eval_batch_size or self.batch_size or (step_rows and max(step_rows // world_size, 1))
+            if stage == "predict":
+                # Sorting by length, which a token budget does too, would change the order.
+                settings["group_by_length"] = False
+                if not rows and (budget := settings.get("max_tokens")):
+                    rows = max(budget // (getattr(data, "length", None) or self.longest_document or budget), 1)
+            if rows:
+                settings.update(batch_size=rows, max_tokens=None)
+        return Loader(data, rank=0, world_size=world_size, **settings)
+
+    def _ranks(self) -> tuple[int, int]:
+        if self.trainer is None:
+            return find_rank(None, None, None)
+        ranks = self.trainer.distributed_sampler_kwargs or {}
+        return ranks.get("rank", 0), ranks.get("num_replicas", 1)
+
+    def _members(self, stage: str) -> list[Any]:
+        return [] if getattr(self, stage) is None else members(getattr(self, stage))
+
+    def _corpora(self) -> list[Any]:
+        given = [data for stage in ("train", "valid", "test", "predict") for data in self._members(stage)]
+        layouts = [data.layout if isinstance(data, Loader) else data for data in given]
+        return [
+            part.corpus for layout in layouts for part in members(layout.sources if isinstance(layout, Mix) else layout)
+        ]
