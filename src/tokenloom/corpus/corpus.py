@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from tokenloom.arrays import Array, Bools, Ints, ceil_div
 from tokenloom.checks import require_fraction, require_int
-from tokenloom.corpus.opening import open_store, store_of_ids
+from tokenloom.corpus.opening import Location, open_store, store_of_ids
 from tokenloom.corpus.splitting import split_documents
 from tokenloom.corpus.view import Prefix, View, join_views
 from tokenloom.errors import ConfigError
@@ -44,9 +43,20 @@ class Corpus:
         return self._recipe or (Corpus, (self._view,))
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Corpus:
-        """Open a stored corpus. No tokens are read until they are needed."""
-        return cls(Prefix(open_store(path)))
+    def open(
+        cls,
+        path_or_url: Location | Sequence[Location],
+        *,
+        eos_id: int | None = None,
+        tokenizer: Any = None,
+        dtype: Any = None,
+    ) -> Corpus:
+        """Open a stored corpus, or several as one. No tokens are read until they are needed.
+
+        Megatron, llm.c, nanoGPT and datatrove files are read in place: give a file, a prefix, a folder or a glob.
+        `eos_id` or `tokenizer` says what ends their documents, and `dtype` how wide an id is where they do not.
+        """
+        return cls(Prefix(open_store(path_or_url, eos_id, tokenizer, dtype)))
 
     @classmethod
     def from_documents(
@@ -76,8 +86,7 @@ class Corpus:
         return self._as_given(self._view.read(np.array([start]), np.array([length])))
 
     def __iter__(self) -> Iterator[Array]:
-        for first in range(0, len(self), _DOCUMENTS_READ_AT_ONCE):
-            offsets = self._view.offsets(first, min(first + _DOCUMENTS_READ_AT_ONCE, len(self)))
+        for _, offsets in self._view.offset_groups(_DOCUMENTS_READ_AT_ONCE):
             values = self._view.read(offsets[:1], offsets[-1:] - offsets[0])
             yield from map(self._as_given, np.split(values, offsets[1:-1] - offsets[0]))
 

@@ -17,6 +17,7 @@ UNFINISHED = "UNFINISHED"
 """A file that claims a folder for a corpus until its first manifest is in place."""
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
+NPY_HEADER_BYTES = 128
 
 _STORED_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", re.ASCII)
 _DTYPES = {
@@ -66,8 +67,10 @@ class ShardEntry:
             tuple(RunDigest(_typed(value, int), _count(length)) for value, length in data["digests"]),
             {column: _stored_file(file) for column, file in data["columns"].items()},
         )
-        if not {"values", "offsets"} <= entry.columns.keys():
-            raise ValueError("a shard lacks its values or offsets")
+        if entry.columns["offsets"].size != NPY_HEADER_BYTES + 8 * (entry.documents + 1):
+            raise ValueError("a shard's offsets do not match its number of documents")
+        if entry.columns["values"].size < NPY_HEADER_BYTES + 2 * entry.tokens:
+            raise ValueError("a shard's values do not match its number of tokens")
         return entry
 
 

@@ -1,7 +1,7 @@
 """Makes a store of what a user names or holds."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,32 @@ import numpy as np
 from tokenloom.arrays import id_dtype, offsets_of
 from tokenloom.checks import require_int
 from tokenloom.corpus.folder import folder_at
+from tokenloom.corpus.foreign.reading import foreign_files, open_foreign
 from tokenloom.corpus.store import Store
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
 
+Location = str | os.PathLike[str]
 _LARGEST_ID = 2**32 - 1
 
 
-def open_store(location: str | os.PathLike[str]) -> Store:
-    """The corpus at `location`."""
-    return Store.open(folder_at(os.fspath(location)))
+def open_store(locations: Location | Sequence[Location], eos_id: int | None, tokenizer: Any, dtype: Any) -> Store:
+    """The corpora, or other tools' files, at one or more locations."""
+    given = list(locations) if isinstance(locations, list | tuple) else [locations]
+    if not given or not all(isinstance(location, str | os.PathLike) for location in given):
+        raise ConfigError(f"{locations!r:.80} is no path. Give a corpus's folder or URL, or a list of them.")
+    names = [os.fspath(location) for location in given]  # type: ignore[arg-type]
+    found = [[] if "://" in name else foreign_files(name) for name in names]
+    if all(found):
+        return open_foreign([file for files in found for file in files], eos_id, tokenizer, dtype)
+    stores = [Store.open(folder_at(name)) for name, files in zip(names, found, strict=True) if not files]
+    if any(found):
+        raise ConfigError("These are both corpora and other tools' files. Open them apart, and use Corpus.concat.")
+    if eos_id is not None or tokenizer is not None or dtype is not None:
+        raise ConfigError(
+            f"{names[0]} knows its own tokenizer. eos_id, tokenizer and dtype are for other tools' files."
+        )
+    return Store.join(stores)
 
 
 def store_of_ids(

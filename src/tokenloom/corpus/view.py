@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -62,6 +62,11 @@ class View(ABC):
     def terminated(self) -> bool:
         """Whether a document's last token is the end token."""
         return self.store.terminated
+
+    def offset_groups(self, documents: int = 1 << 20) -> Iterator[tuple[int, Ints]]:
+        """All documents in groups, for passes in flat memory: each group's first document, and its `offsets`."""
+        for first in range(0, self.num_documents, documents):
+            yield first, self.offsets(first, min(first + documents, self.num_documents))
 
     def cut_at_documents(self, starts: Ints, lengths: Ints) -> Cut:
         """Non-empty ranges of tokens, cut so that each piece lies in one document."""
@@ -128,9 +133,15 @@ class Prefix(View):
     """A whole store, or its first tokens. It holds no array, whatever the store's size."""
 
     def __init__(self, store: Store, size: tuple[int, int] | None = None) -> None:
-        self.store = store
-        self.num_documents, self.num_tokens = size or (int(store.first_documents[-1]), int(store.first_tokens[-1]))
+        self.store, self.num_tokens = store, int(store.first_tokens[-1])
+        if size:
+            self.num_documents, self.num_tokens = size
         self.whole = self.num_tokens == store.first_tokens[-1]
+
+    @cached_property
+    def num_documents(self) -> int:  # type: ignore[override]
+        """Counted on request: in a file without an index, that takes a scan."""
+        return int(self.store.first_documents[-1])
 
     @property
     def fingerprint(self) -> str:

@@ -49,13 +49,11 @@ class Fitting:
         """The pieces of each group of documents. What is dropped or cut is added to `counts`."""
         if self.overflow == "split":
             refuse_two_sides('overflow="split"', view.store.contents, view.store.two_sided)
-        for first in range(0, view.num_documents, GROUP_DOCUMENTS):
-            last = min(first + GROUP_DOCUMENTS, view.num_documents)
-            offsets = view.offsets(first, last)
+        for first, offsets in view.offset_groups(GROUP_DOCUMENTS):
             # A column for each side of a document that needs a row of its own.
             starts, stops = offsets[:-1, None], offsets[1:, None]
             if view.store.contents.kind == "pairs":
-                middles = np.minimum(starts + view.boundaries_at(np.arange(first, last))[:, None], stops)
+                middles = np.minimum(starts + view.boundaries_at(first + np.arange(len(starts)))[:, None], stops)
                 starts, stops = np.hstack([starts, middles]), np.hstack([middles, stops])
             yield self._fit(view, first, starts, stops - starts - self.shift, counts)
 

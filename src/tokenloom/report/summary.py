@@ -6,15 +6,12 @@ import numpy as np
 
 from tokenloom.corpus.corpus import Corpus
 
-_DOCUMENTS_AT_ONCE = 1 << 20
-
 
 def summarize(corpus: Corpus) -> dict[str, Any]:
     """JSON-ready figures. They come from the offsets and masks alone, in memory that does not grow with the corpus."""
     view, store = corpus._view, corpus._view.store
     sizes, counts, scored = np.empty(0, np.int64), np.empty(0), 0
-    for first in range(0, len(corpus), _DOCUMENTS_AT_ONCE):
-        offsets = view.offsets(first, min(first + _DOCUMENTS_AT_ONCE, len(corpus)))
+    for _, offsets in view.offset_groups():
         lengths = np.diff(offsets)
         scored += int(view.count_scored(offsets[:-1], lengths).sum())
         sizes, places = np.unique(np.concatenate([sizes, lengths]), return_inverse=True)

@@ -1,11 +1,15 @@
 """`tokenloom verify`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
-from tokenloom.cli.options import CorpusArgument, JsonOption
+from typer import Argument
+
+from tokenloom.cli.options import JsonOption
 from tokenloom.corpus.folder import folder_at
+from tokenloom.corpus.foreign.reading import foreign_files
 from tokenloom.corpus.manifest import StoredFile
-from tokenloom.errors import CorruptCorpus
+from tokenloom.errors import ConfigError, CorruptCorpus
 from tokenloom.progress import progress_bar
 from tokenloom.report.console import print_json
 from tokenloom.terminal import printable
@@ -13,8 +17,12 @@ from tokenloom.terminal import printable
 _READERS = 8
 
 
-def verify(corpus: CorpusArgument, json: JsonOption = False) -> None:
+def verify(corpus: Annotated[str, Argument(help="A corpus's folder or URL.")], json: JsonOption = False) -> None:
     """Read every file of a corpus and check it against its hash."""
+    if "://" not in corpus and foreign_files(corpus):
+        raise ConfigError(
+            f"{corpus} is another tool's, so it has no hashes to check. `tokenloom info` checks its index."
+        )
     folder = folder_at(corpus)
     files = list(dict.fromkeys(folder.manifest().files()))
     size = sum(file.size for file in files)

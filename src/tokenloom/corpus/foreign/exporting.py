@@ -1,0 +1,136 @@
+"""Writes a corpus as another tool's files, in bounded memory."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tokenloom.arrays import Array, ceil_div
+from tokenloom.checks import require_choice
+from tokenloom.corpus.foreign.bare import LLMC_MOST_TOKENS, llmc_header
+from tokenloom.corpus.foreign.megatron import write_index
+from tokenloom.corpus.foreign.shard import SCAN_TOKENS
+from tokenloom.corpus.view import View
+from tokenloom.corpus.writing import atomic_file
+from tokenloom.errors import ConfigError, TokenloomWarning
+
+Create = Callable[[str], BinaryIO]
+"""Opens the output file with a given ending."""
+Advance = Callable[[int], None]
+"""Told of each number of tokens written."""
+
+
+def export(view: View, format: str, prefix: str, overwrite: bool, advance: Advance) -> list[Path]:
+    """Write the files of a format, and return them. None takes its name until all are written."""
+    writer = FORMATS[require_choice("--format", format, FORMATS)]
+    if writer is not _parquet:
+        if view.store.contents.kind != "tokens":
+            raise ConfigError(f"{format} files cannot hold {view.store.contents.kind}. Use --format parquet.")
+        if view.store.masked:
+            _warn(f"{format} files have no loss mask, so every token will be scored. --format parquet keeps it.")
+    paths: list[Path] = []
+    with ExitStack() as stack:
+
+        def create(ending: str) -> BinaryIO:
+            paths.append(Path(prefix.removesuffix(ending) + ending).expanduser())
+            if paths[-1].exists() and not overwrite:
+                raise ConfigError(f"{paths[-1]} exists. Give another prefix, or --overwrite.")
+            return stack.enter_context(atomic_file(paths[-1]))
+
+        writer(view, create, advance)
+    return paths
+
+
+def _megatron(view: View, create: Create, advance: Advance) -> None:
+    source = np.result_type(*view.store.dtypes)
+    dtype = np.dtype("int32") if source == np.uint32 else source
+    data, index = create(".bin"), create(".idx")
+    write_index(index, view, dtype)
+    data.writelines(ids.data for ids in _ids(view, 0, view.num_tokens, dtype, advance))
+
+
+def _nanogpt(view: View, create: Create, advance: Advance) -> None:
+    _require_end_tokens(view)
+    create(".bin").writelines(ids.data for ids in _ids(view, 0, view.num_tokens, np.dtype("uint16"), advance))
+
+
+def _llmc(view: View, create: Create, advance: Advance) -> None:
+    _require_end_tokens(view)
+    dtype = np.dtype("uint16" if np.result_type(*view.store.dtypes).itemsize <= 2 else "uint32")
+    # Moving the very last end token to the front puts one before each document.
+    moved = int(view.terminated and view.num_tokens > 0)
+    count = max(ceil_div(view.num_tokens, LLMC_MOST_TOKENS), 1)
+    for number in range(count):
+        start, stop = number * LLMC_MOST_TOKENS, min((number + 1) * LLMC_MOST_TOKENS, view.num_tokens)
+        file = create(".bin" if count == 1 else f"_{number:06}.bin")
+        file.write(llmc_header(dtype, stop - start))
+        if moved and start == 0:
+            file.writelines(ids.data for ids in _ids(view, view.num_tokens - 1, view.num_tokens, dtype, advance))
+        file.writelines(ids.data for ids in _ids(view, max(start - moved, 0), stop - moved, dtype, advance))
+
+
+def _parquet(view: View, create: Create, advance: Advance) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    contents, file = view.store.contents, create(".parquet")
+    if contents.dtype == "bfloat16":
+        raise ConfigError("Parquet has no bfloat16. Prepare the vectors as float32 to export them.")
+    # Shards may lack each other's columns, so the schema comes from a row of each.
+    starts = view.store.first_documents
+    metadata = view.store.table(starts[starts < starts[-1]]).slice(0, 0)
+    with ExitStack() as stack:
+        writer = None
+        for first, offsets in _row_groups(view, max(SCAN_TOKENS // (contents.width or 1), 1)):
+            documents, size = np.arange(first, first + len(offsets) - 1), int(offsets[-1] - offsets[0])
+            read = view.read(offsets[:1], np.array([size])).astype(contents.dtype, copy=False)
+            values = pa.FixedSizeListArray.from_arrays(read.ravel(), contents.width) if contents.width else read
+            lists = {"vectors" if contents.width else "input_ids": values}
+            if view.store.masked:
+                lists["loss_mask"] = view.read_mask(int(offsets[0]), size)
+            columns = {name: pa.LargeListArray.from_arrays(offsets - offsets[0], flat) for name, flat in lists.items()}
+            if view.store.two_sided:
+                columns["first_side_length"] = view.boundaries_at(documents)
+            own = pa.concat_tables([metadata, view.table(documents)], promote_options="permissive")
+            columns |= {f"field_{name}" if name in columns else name: own[name] for name in own.column_names}
+            table = pa.table(columns)
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema, compression="zstd"))
+            writer.write_table(table)
+            advance(size)
+
+
+FORMATS = {"megatron": _megatron, "llmc": _llmc, "nanogpt": _nanogpt, "parquet": _parquet}
+
+
+def _ids(view: View, start: int, stop: int, dtype: np.dtype[Any], advance: Advance) -> Iterator[Array]:
+    for first in range(start, stop, SCAN_TOKENS):
+        ids = view.read(np.array([first]), np.array([min(SCAN_TOKENS, stop - first)]))
+        if not np.can_cast(ids.dtype, dtype) and (wrong := (ids < 0) | (ids > np.iinfo(dtype).max)).any():
+            document = view.describe(int(view.documents_at(first + wrong.argmax(keepdims=True))[0]))
+            raise ConfigError(f"{document} has the id {ids[wrong][0]}, and this format holds {dtype}. Use another.")
+        yield ids.astype(dtype, copy=False)
+        advance(len(ids))
+
+
+def _row_groups(view: View, tokens: int) -> Iterator[tuple[int, Array]]:
+    """Runs of whole documents of about `tokens`: the first's number, and their offsets."""
+    for first, offsets in view.offset_groups():
+        start = 0
+        while start < len(offsets) - 1:
+            stop = min(int(offsets.searchsorted(offsets[start] + tokens)), len(offsets) - 1)
+            yield first + start, offsets[start : stop + 1]
+            start = stop
+
+
+def _require_end_tokens(view: View) -> None:
+    if view.num_documents > 1 and not view.terminated:
+        _warn("Not every document is known to end in an end token, and this format has no other mark between them.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TokenloomWarning, stacklevel=3)
