@@ -1,5 +1,6 @@
 """The place where a corpus's files are kept."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import xxhash
@@ -9,12 +10,15 @@ from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, 
 from tokenloom.corpus.mapping import map_file
 from tokenloom.errors import ConfigError, CorruptCorpus
 
-_REMEDY = "Restore the file from a copy, or run prepare again."
-_HASH_BLOCK = 1 << 22
+REMEDY = "Restore the file from a copy, or run prepare again."
+_HASH_BLOCK = 1 << 20
+_FILES_CHECKED_AT_OPEN = 512  # The rest are checked when first read, so that opening stays instant.
 
 
 class Folder:
     """A corpus on a local disk."""
+
+    remote = False
 
     def __init__(self, path: str | Path) -> None:
         self.root = Path(path).expanduser().absolute()
@@ -25,7 +29,7 @@ class Folder:
         path = self.root / MANIFEST
         if path.is_file():
             if path.stat().st_size > MAX_MANIFEST_BYTES:
-                raise CorruptCorpus(f"{path} is over {MAX_MANIFEST_BYTES:,} bytes, so it is no manifest. {_REMEDY}")
+                raise CorruptCorpus(f"{path} is over {MAX_MANIFEST_BYTES:,} bytes, so it is no manifest. {REMEDY}")
             return Manifest.from_bytes(path.read_bytes(), self.location)
         if (self.root / UNFINISHED).exists():
             raise CorruptCorpus(f"{self.root} is unfinished: prepare was stopped or is still running. Run it again.")
@@ -33,15 +37,20 @@ class Folder:
             raise ConfigError(f"{self.root} does not exist. Give the folder that prepare wrote.")
         raise CorruptCorpus(f"{self.root} is not a corpus: it has no {MANIFEST}. Give the folder that prepare wrote.")
 
+    def spot_check(self, files: Sequence[StoredFile]) -> None:
+        """See that some of the files are there, at their full size."""
+        for file in files[:: len(files) // _FILES_CHECKED_AT_OPEN + 1]:
+            self.path(file)
+
     def path(self, file: StoredFile) -> Path:
         """Where the file can be read. It is there, at its full size."""
         path = self.root / file.name
         try:
             size = path.stat().st_size
         except FileNotFoundError:
-            raise CorruptCorpus(f"{path} is missing. {_REMEDY}") from None
+            raise CorruptCorpus(f"{path} is missing. {REMEDY}") from None
         if size != file.size:
-            raise CorruptCorpus(f"{path} is cut or extended: it has {size:,} bytes, not {file.size:,}. {_REMEDY}")
+            raise CorruptCorpus(f"{path} is cut or extended: it has {size:,} bytes, not {file.size:,}. {REMEDY}")
         return path
 
     def map(self, file: StoredFile) -> Array:
@@ -50,11 +59,7 @@ class Folder:
 
     def verify(self, file: StoredFile) -> None:
         """Read the whole file, and compare its hash with the manifest's."""
-        path, hasher = self.path(file), xxhash.xxh3_128()
-        with path.open("rb", buffering=0) as stream:
-            while block := stream.read(_HASH_BLOCK):
-                hasher.update(block)
-        if hasher.hexdigest() != file.hash:
+        if hash_file(path := self.path(file)) != file.hash:
             raise CorruptCorpus(
                 f"{path} has changed since it was written: its hash differs. Restore it from a copy, or delete it "
                 "and run prepare again."
@@ -67,5 +72,20 @@ class Folder:
 
 
 def folder_at(location: str) -> Folder:
-    """The folder that a path names."""
-    return Folder(location)
+    """The folder that a path or a URL names."""
+    if "://" not in location:
+        return Folder(location)
+    if location.startswith("file://"):
+        return Folder(location.removeprefix("file://"))
+    from tokenloom.corpus.remote import RemoteFolder
+
+    return RemoteFolder(location)
+
+
+def hash_file(path: Path) -> str:
+    """The hash by which a manifest knows a file."""
+    hasher = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as stream:
+        while block := stream.read(_HASH_BLOCK):
+            hasher.update(block)
+    return hasher.hexdigest()

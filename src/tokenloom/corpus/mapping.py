@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 import weakref
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.arrays import Array
+
+if sys.platform != "win32":
+    import resource
 
 
 def map_file(path: Path) -> Array:
@@ -27,6 +31,21 @@ def map_file(path: Path) -> Array:
     return np.asarray(_Map(address, size))
 
 
+def will_need(part: memoryview) -> None:
+    """Have the kernel start reading part of a map, without waiting for it."""
+    if os.name == "posix":
+        address = np.frombuffer(part, np.uint8).__array_interface__["data"][0]
+        libc().madvise(address - address % mmap.PAGESIZE, address % mmap.PAGESIZE + part.nbytes, mmap.MADV_WILLNEED)
+
+
+def disk_reads() -> int:
+    """A count that rises whenever this thread reads from a disk. `mincore` lies about files that cannot be written."""
+    if sys.platform == "win32":
+        return 0
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_majflt + usage.ru_inblock
+
+
 @cache
 def libc() -> ctypes.CDLL:
     """The C library, with the signatures of its calls on maps."""
@@ -35,6 +54,7 @@ def libc() -> ctypes.CDLL:
     library.mmap.argtypes = (*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
     library.mmap.restype = ctypes.c_void_p
     library.munmap.argtypes = region
+    library.madvise.argtypes = (*region, ctypes.c_int)
     return library
 
 

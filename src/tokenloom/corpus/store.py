@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from tokenloom.arrays import Cut, Ints, cut_ranges, expand, groups, interval_at,
 from tokenloom.corpus.digest import digest_documents, digest_json, fingerprint_of
 from tokenloom.corpus.folder import Folder
 from tokenloom.corpus.manifest import Manifest
-from tokenloom.corpus.shard import MemoryShard, Shard, StoredShard
+from tokenloom.corpus.shard import MemoryShard, RemoteShard, Shard, StoredShard, fetch_columns
 from tokenloom.documents import Contents, Documents, join_tables
 from tokenloom.errors import ConfigError, CorruptCorpus
 from tokenloom.tokenizing.protocol import Tokenizer
@@ -21,7 +21,7 @@ from tokenloom.tokenizing.protocol import Tokenizer
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_FILES_CHECKED_AT_OPEN = 512  # The rest are checked when first read, so that opening stays instant.
+_SHARDS_FETCHED_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +42,10 @@ class Store:
     def open(folder: Folder) -> Store:
         """The corpus in `folder`."""
         manifest = folder.manifest()
-        files = manifest.files()
-        for file in files[:: len(files) // _FILES_CHECKED_AT_OPEN + 1]:
-            folder.path(file)
+        folder.spot_check(manifest.files())
+        shard_type = RemoteShard if folder.remote else StoredShard
         return Store(
-            [StoredShard(folder, entry, manifest.contents) for entry in manifest.shards],
+            [shard_type(folder, entry, manifest.contents) for entry in manifest.shards],
             manifest.contents,
             manifest.fingerprint,
             partial(_restore_tokenizer, folder, manifest) if manifest.tokenizer_files else None,
@@ -100,6 +99,11 @@ class Store:
         return any(shard.masked for shard in self.shards)
 
     @cached_property
+    def remote(self) -> bool:
+        """Whether some shards must be fetched."""
+        return any(shard.remote_bytes for shard in self.shards)
+
+    @cached_property
     def terminated(self) -> bool:
         """Whether every document ends in the end token."""
         return all(shard.terminated for shard in self.shards)
@@ -118,7 +122,7 @@ class Store:
         """Where documents `start` to `stop` begin, `stop` included."""
         first, last = self._shard_of(np.array([start, max(start, stop - 1)]))
         result = np.zeros(stop - start + 1, np.int64)
-        for number in range(first, last + 1) if self.shards else ():
+        for number in self.visit(range(first, last + 1) if self.shards else (), "offsets"):
             base = int(self.first_documents[number])
             low, high = max(start, base), min(stop, int(self.first_documents[number + 1]))
             local = self.shards[number].offsets[low - base : high - base + 1]
@@ -128,7 +132,7 @@ class Store:
     def offsets_at(self, documents: Ints) -> Ints:
         """Where each document begins. The one after the last begins at the end."""
         result = np.empty(len(documents), np.int64)
-        for number, index in groups(self._shard_of(documents)):
+        for number, index in self._by_shard(self._shard_of(documents), "offsets"):
             local = documents[index] - self.first_documents[number]
             result[index] = self.shards[number].offsets[local] + self.first_tokens[number]
         return result
@@ -136,14 +140,14 @@ class Store:
     def boundaries_at(self, documents: Ints) -> Ints:
         """The length of each document's first side."""
         result = np.empty(len(documents), np.int64)
-        for number, index in groups(self._shard_of(documents)):
+        for number, index in self._by_shard(self._shard_of(documents), "boundaries"):
             result[index] = self.shards[number].boundaries[documents[index] - self.first_documents[number]]
         return result
 
     def documents_at(self, positions: Ints) -> Ints:
         """The document that holds each token."""
         result = np.empty(len(positions), np.int64)
-        for number, index in groups(interval_at(self.first_tokens, positions)):
+        for number, index in self._by_shard(interval_at(self.first_tokens, positions), "offsets"):
             local = interval_at(self.shards[number].offsets, positions[index] - self.first_tokens[number])
             result[index] = local + self.first_documents[number]
         return result
@@ -155,7 +159,7 @@ class Store:
     def unscored_runs(self, pieces: Cut) -> tuple[Ints, Ints, Ints]:
         """The runs that loss masks leave out of pieces of shards: each run's range, its place in it, and its length."""
         found = [(np.empty(0, np.int64),) * 3]
-        for number, index in groups(pieces.part):
+        for number, index in self._by_shard(pieces.part, "scored"):
             if self.shards[number].masked:
                 run_starts, run_stops = self.shards[number].unscored
                 starts = pieces.start[index]
@@ -171,14 +175,28 @@ class Store:
     def table(self, documents: Ints | None = None) -> pa.Table:
         """The metadata of some documents, in the order given, or of all. Only their shards are opened."""
         if documents is None:
-            return join_tables([shard.table for shard in self.shards])
+            return join_tables([self.shards[number].table for number in self.visit(range(len(self.shards)), "table")])
         if len(documents) == 0:
             return self.shards[0].table.slice(0, 0)
         tables, places = [], []
-        for number, index in groups(self._shard_of(documents)):
+        for number, index in self._by_shard(self._shard_of(documents), "table"):
             tables.append(self.shards[number].table.take(documents[index] - self.first_documents[number]))
             places.append(np.arange(len(documents))[index] if isinstance(index, slice) else index)
         return join_tables(tables).take(np.argsort(np.concatenate(places), kind="stable"))
+
+    def visit(self, numbers: Sequence[int], column: str) -> Iterator[int]:
+        """The numbers of shards whose column is about to be read. Remote ones are fetched many at a time."""
+        for first in range(0, len(numbers), _SHARDS_FETCHED_AT_ONCE):
+            some = numbers[first : first + _SHARDS_FETCHED_AT_ONCE]
+            if self.remote:
+                fetch_columns([self.shards[number] for number in some], column)
+            yield from some
+
+    def _by_shard(self, numbers: Ints, column: str) -> Iterable[tuple[int, Ints | slice]]:
+        if not self.remote:
+            return groups(numbers)
+        places = dict(groups(numbers))
+        return ((number, places[number]) for number in self.visit(list(places), column))
 
     def _shard_of(self, documents: Ints) -> Ints:
         return np.minimum(interval_at(self.first_documents, documents), len(self.shards) - 1)

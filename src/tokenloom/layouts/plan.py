@@ -75,6 +75,8 @@ class Dealing(NamedTuple):
     world_size: int
     seed: int
     shuffle: bool
+    in_blocks: bool = False
+    """Whether the shuffle keeps reads local."""
 
 
 class Plan(ABC):

@@ -16,8 +16,9 @@ from tokenloom.layouts.layout import RowLayout, RowTable
 from tokenloom.layouts.mix import Mix
 from tokenloom.layouts.plan import MAIN, Deal, Dealing, Plan, Source, Stretch
 from tokenloom.loading.feeds import CorpusFeed, Feed, Held
+from tokenloom.loading.locality import block_shape
 from tokenloom.loading.stream_feed import StreamFeed
-from tokenloom.order import derive_key, permute, subkeys
+from tokenloom.order import derive_key, permute, permute_in_blocks, subkeys
 from tokenloom.spans import Spans
 
 
@@ -32,6 +33,7 @@ class Batcher(Plan):
         self._endless = self._mix is not None and self._mix.order == "weighted"
         self._before = dict((self._mix and self._mix.start) or {})
         self._keys = np.concatenate([derive_key(dealing.seed, "rows", name) for name in self._layouts])
+        self._shapes = np.array([block_shape(each) for each in self._layouts.values() if dealing.in_blocks])
         self._feeds_epoch, self._feeds = 0, self._open_feeds(0)
         self._ordered: tuple[list[int], Draws, int] | None = None
         self.form = next(iter(self._layouts.values()))._form
@@ -123,7 +125,10 @@ class Batcher(Plan):
     def _shuffle(self, places: Ints, sizes: Any, feeds: Ints, orders: Ints, *, inverse: bool = False) -> Ints:
         if not self._dealing.shuffle or len(places) == 0:
             return places
-        return permute(places, sizes, subkeys(self._keys[feeds], orders), inverse=inverse)
+        keys = subkeys(self._keys[feeds], orders)
+        if self._dealing.in_blocks:
+            return permute_in_blocks(places, sizes, keys, self._shapes[feeds], inverse=inverse)
+        return permute(places, sizes, keys, inverse=inverse)
 
     def _order(self) -> tuple[Draws, int]:
         """The draws and the length of an epoch, as far as the sources' sizes are known."""

@@ -15,6 +15,7 @@ from tokenloom.errors import ConfigError
 from tokenloom.layouts.plan import Plan, Stretch
 from tokenloom.loading.fill import Fill
 from tokenloom.loading.placement import Placement, count_targets
+from tokenloom.loading.read_ahead import fill_of, read_ahead
 
 # A NumPy call on one index costs as much as on hundreds, so many steps are planned at once, up to these sizes.
 _BLOCK_PIECES = 1 << 15
@@ -94,6 +95,10 @@ class Schedule:
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:
         """The rest of the cursor's epoch. The first block is one step, so that the first batch comes at once."""
+        remote = any(source.view.store.remote for source in self.plan.sources)
+        return read_ahead(self._planned(cursor), remote, streamed=self.plan.stream_tokens is not None)
+
+    def _planned(self, cursor: Cursor) -> Iterator[Block]:
         steps = 1
         while True:
             # A block never ends before a skipped step, so the block with the epoch's last batch knows that it is.
@@ -148,7 +153,7 @@ class Block:
     @cached_property
     def fill(self) -> Fill:
         """What makes the batches' arrays."""
-        return Fill(self.placement)
+        return fill_of(self.placement)
 
     @cached_property
     def end(self) -> Cursor:

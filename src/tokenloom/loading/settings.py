@@ -10,6 +10,7 @@ from tokenloom.checks import require_flags, require_int
 from tokenloom.errors import ConfigError
 from tokenloom.layouts.layout import Layout, PlanLayout
 from tokenloom.layouts.plan import Dealing, Plan
+from tokenloom.loading.locality import warn_of_thrashing
 from tokenloom.loading.planning import make_plan, require_layout
 from tokenloom.loading.schedule import Schedule
 
@@ -25,7 +26,7 @@ class Settings:
     global_batch_size: int | None
     max_tokens: int | None
     group_by_length: bool
-    shuffle: bool | None
+    shuffle: bool | str | None
     seed: int
     drop_last: bool
     skip: Iterable[int]
@@ -36,7 +37,14 @@ class Settings:
         """The same settings with their defaults filled in. Raises `ConfigError` for any that cannot work."""
         require_layout(self.layout)
         shuffle = self.layout._shuffles if self.shuffle is None else self.shuffle
-        require_flags(shuffle=shuffle, group_by_length=self.group_by_length, drop_last=self.drop_last)
+        if not isinstance(shuffle, bool) and not (isinstance(shuffle, str) and shuffle == "block"):
+            raise ConfigError(f'shuffle={shuffle!r} is not a boolean; give True, False or "block".')
+        if shuffle == "block" and isinstance(self.layout, PlanLayout):
+            raise ConfigError(
+                f'{type(self.layout).__name__} reads along lanes, so it takes no shuffle="block". Give shuffle=False, '
+                "which keeps its reads local."
+            )
+        require_flags(group_by_length=self.group_by_length, drop_last=self.drop_last)
         if not isinstance(self.skip, Iterable):
             raise ConfigError(f"skip={self.skip!r} is not a list. Give the steps to pass over, such as [{self.skip}].")
         sizes = {
@@ -70,7 +78,8 @@ class Settings:
 
     def schedule(self) -> Schedule:
         """This rank's steps."""
-        dealing = Dealing(self.batch_size or 1, self.world_size, self.seed, bool(self.shuffle))
+        dealing = Dealing(self.batch_size or 1, self.world_size, self.seed, bool(self.shuffle), self.shuffle == "block")
+        warn_of_thrashing(self.layout, self.shuffle)
         plan = make_plan(self.layout, dealing, self.max_tokens, self.group_by_length)
         rounds = self.global_batch_size // plan.round_units(0) if self.global_batch_size else 1
         return Schedule(plan, self.rank, self.world_size, rounds, self.drop_last, frozenset(self.skip))

@@ -1,0 +1,164 @@
+"""Local copies of remote files: one folder of bounded size, which the processes of a host share.
+
+A copy is named by its content and appears by rename. Whoever fetches it holds a lock, so that others wait instead
+of fetching it too. A file's time of change is its last use, and the longest unused go first.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Event
+
+import orjson
+import xxhash
+
+from tokenloom.cache import cache_folder
+from tokenloom.corpus.folder import hash_file
+from tokenloom.corpus.manifest import StoredFile
+from tokenloom.corpus.writing import PARTIAL_SUFFIX, write_atomically
+from tokenloom.errors import ConfigError
+
+SIZE_VARIABLE = "TOKENLOOM_CACHE_SIZE"
+
+_DEFAULT_SIZE = "20GB"
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_LOCK_POLL_SECONDS = 0.01
+_SLACK = 16  # Evicting lists the whole folder, so it frees a sixteenth more than is needed.
+
+
+class Abandoned(Exception):
+    """Whoever asked for a file no longer wants it."""
+
+
+def cache_limit() -> int:
+    """The most bytes that the cache may hold."""
+    text = os.environ.get(SIZE_VARIABLE) or _DEFAULT_SIZE
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise ConfigError(f"{SIZE_VARIABLE}={text!r} is not a size. Give bytes, or one such as 500MB, 20GB or 1.5TiB.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+
+
+class FileCache:
+    """The cache, as the environment describes it when this is made."""
+
+    def __init__(self) -> None:
+        self.root, self.limit = cache_folder("remote"), cache_limit()
+        self._checked: set[str] = set()
+
+    def path(self, file: StoredFile) -> Path:
+        """Where a file's copy is, if there is one."""
+        # The manifest comes from elsewhere, so nothing in it is used as a path.
+        return self.root / "files" / xxhash.xxh3_128_hexdigest(f"{file.size} {file.hash}".encode())
+
+    def touch(self, files: Iterable[StoredFile]) -> None:
+        """Mark copies as in use."""
+        for file in files:
+            with suppress(OSError):
+                os.utime(self.path(file))
+
+    def get(self, file: StoredFile, download: Callable[[Path], None], stop: Event) -> Path:
+        """A checked copy of a file. If there is none, `download` writes one."""
+        path = self.path(file)
+        self.touch([file])
+        if self._is_whole(file, path):
+            return path
+        if file.size > self.limit:
+            raise ConfigError(
+                f"{file.name} has {file.size:,} bytes, and the whole cache {self.limit:,}. Raise {SIZE_VARIABLE}."
+            )
+        partial = path.with_suffix(PARTIAL_SUFFIX)
+        # Lock files can never be removed safely, so files share a fixed number of them.
+        with self._locked(path.name[:3], stop):
+            if not self._is_whole(file, path):
+                path.unlink(missing_ok=True)
+                try:
+                    self._reserve(partial, file.size, stop)
+                    download(partial)
+                    # A rename in the middle of another process's listing would hide the file from its count.
+                    with self._locked("ledger", stop):
+                        partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+                self._checked.add(file.hash)
+        return path
+
+    def evictions(self) -> int:
+        """A number that changes whenever any process evicts files."""
+        return self._ledger()[1]
+
+    def _is_whole(self, file: StoredFile, path: Path) -> bool:
+        """Copies are not synced and may outlive a crash, so each process checks those that it did not fetch."""
+        with suppress(FileNotFoundError):
+            if path.stat().st_size == file.size and (file.hash in self._checked or hash_file(path) == file.hash):
+                self._checked.add(file.hash)
+                return True
+        return False
+
+    def _reserve(self, partial: Path, size: int, stop: Event) -> None:
+        """Make room, and hold it with an empty file of the full size. The ledger's count is never too low."""
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        while True:
+            with self._locked("ledger", stop):
+                used, evictions = self._ledger()
+                if used + size > self.limit:
+                    used, evictions = self._evict(self.limit - size), evictions + 1
+                fits = used + size <= self.limit
+                write_atomically(self.root / "ledger.json", [orjson.dumps([used + size * fits, evictions])], sync=False)
+                if fits:
+                    with partial.open("wb") as reserved:
+                        reserved.truncate(size)
+                    return
+            # The cache is full of files that are still arriving.
+            if stop.wait(5 * _LOCK_POLL_SECONDS):
+                raise Abandoned
+
+    def _evict(self, most: int) -> int:
+        """Bring the cache down to `most` bytes, if finished files allow. Return what it holds then."""
+        found = []
+        for entry in os.scandir(self.root / "files"):
+            with suppress(FileNotFoundError):
+                found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        used = sum(size for _, size, _ in found)
+        target = most - self.limit // _SLACK if used > most else most
+        for _, size, name in sorted(found):
+            if used > target and (not name.endswith(PARTIAL_SUFFIX) or self._is_abandoned(Path(name))):
+                with suppress(FileNotFoundError):
+                    os.unlink(name)
+                used -= size
+        return used
+
+    def _is_abandoned(self, partial: Path) -> bool:
+        """Whether the process that was fetching a file was killed: then nobody holds the file's lock."""
+        given_up = Event()
+        given_up.set()
+        with suppress(Abandoned), self._locked(partial.name[:3], given_up):
+            return True
+        return False
+
+    def _ledger(self) -> tuple[int, int]:
+        try:
+            used, evictions = map(int, orjson.loads((self.root / "ledger.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return self.limit, 0  # So the files are counted afresh.
+        return used, evictions
+
+    @contextmanager
+    def _locked(self, name: str, stop: Event) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.root / "locks" / name)
+        while not lock.is_locked:
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                if stop.wait(_LOCK_POLL_SECONDS):
+                    raise Abandoned from None
+        try:
+            yield
+        finally:
+            lock.release()

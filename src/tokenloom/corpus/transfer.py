@@ -1,0 +1,105 @@
+"""Requests to a remote store through fsspec: with a time limit, repeated while they fail, and quick to abandon."""
+
+import asyncio
+import math
+import os
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from itertools import count
+from threading import Event
+from typing import Any, TypeVar
+
+from tokenloom.corpus.file_cache import Abandoned
+from tokenloom.errors import ConfigError, TokenloomError
+from tokenloom.sources.files import store_of
+
+PATIENCE_VARIABLE = "TOKENLOOM_RETRY_SECONDS"
+
+_DEFAULT_PATIENCE = "120"
+_FEWEST_ATTEMPTS = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
+_BYTES_A_TIME_LIMIT = 8 << 20
+_POLL_SECONDS = 0.05
+_T = TypeVar("_T")
+
+
+class WrongBytes(Exception):
+    """A whole answer that is not what was expected. It is asked for again, but not for long."""
+
+
+class Transfer:
+    """Reads files below one URL."""
+
+    def __init__(self, url: str, location: str) -> None:
+        self._url, self._location = url, location
+        self._patience = _patience()
+        self._process, self._store = os.getpid(), store_of(url)
+
+    def read(self, name: str, start: int, end: int, stop: Event, size: int | None = None) -> bytes:
+        """Bytes `start` to `end` of a file, or as many as it has, in one attempt. `size` is how many to expect."""
+        if self._process != os.getpid():  # A client does not survive a fork.
+            self._process, self._store = os.getpid(), store_of(self._url)
+        store, root = self._store
+        path = f"{root.rstrip('/')}/{name}"
+        if not store.async_impl:
+            return bytes(store.cat_file(path, start=start, end=end))
+        seconds = self._patience / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
+        deadline = time.monotonic() + seconds
+        # The blocking call could not be interrupted, and leaving a loop would wait for it.
+        request = asyncio.run_coroutine_threadsafe(store._cat_file(path, start=start, end=end), store.loop)
+        try:
+            while not wait([request], _POLL_SECONDS).done:
+                if stop.is_set():
+                    raise Abandoned
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"no full answer in {seconds:.3g} s")
+            return bytes(request.result())
+        finally:
+            request.cancel()
+
+    def persist(self, name: str, attempt: Callable[[], _T], stop: Event) -> _T:
+        """Repeat `attempt` until it works, or is known not to."""
+        started, wrong = time.monotonic(), 0
+        for number in count(1):
+            try:
+                return attempt()
+            except (Abandoned, FileNotFoundError, TokenloomError):
+                raise
+            except WrongBytes:
+                if (wrong := wrong + 1) == _FEWEST_ATTEMPTS:
+                    raise
+            except Exception as error:  # Each store's client has exceptions of its own.
+                cause = f"{type(error).__name__}: {error}"
+                if _is_refusal(error):
+                    raise ConfigError(
+                        f"{self._location}/{name} may not be read ({cause}). Check the address, and the credentials "
+                        "and endpoint in fsspec's configuration or the environment."
+                    ) from error
+                if (spent := time.monotonic() - started) > self._patience and number >= _FEWEST_ATTEMPTS:
+                    raise TokenloomError(
+                        f"{self._location}/{name} could not be read in {number} attempts over {spent:.0f} s ({cause}). "
+                        f"Nothing is lost: go on once the store answers, or wait longer with {PATIENCE_VARIABLE}."
+                    ) from error
+            # Hosts that failed together should not all come back together.
+            pause = min(_FIRST_PAUSE * 2 ** min(number, 20), _LONGEST_PAUSE, self._patience / 4)
+            if stop.wait(pause * random.SystemRandom().uniform(0.5, 1)):
+                break
+        raise Abandoned
+
+
+def _is_refusal(error: Any) -> bool:
+    unsigned = type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError")
+    return unsigned or isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+
+
+def _patience() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE) or _DEFAULT_PATIENCE
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ConfigError(f"{PATIENCE_VARIABLE}={text!r} is not a time. Give a number of seconds above 0.")
+    return seconds

@@ -1,0 +1,229 @@
+"""Servers on loopback for tests and benchmarks: an S3 store, a web server, and a proxy that delays and breaks answers.
+
+Import the fixtures that a test module needs, with those that they build on:
+
+    from servers import bucket, s3_server  # noqa: F401
+
+    def test_something(bucket):
+        url = bucket.upload(folder)          # s3://.../corpus, reached through bucket.proxy
+        bucket.proxy.fail("503", "cut")      # the next two requests
+"""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections import deque
+from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+LOOPBACK = "127.0.0.1"
+_MOTO = """
+import logging, sys, threading
+from moto.server import create_backend_app
+from werkzeug.serving import make_server
+logging.disable(logging.INFO)
+app = create_backend_app("s3")
+server = make_server(sys.argv[1], 0, app, threaded=True)
+print(server.port, flush=True)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+sys.stdin.read()  # Ends with the process that started it, however that ends.
+"""
+
+
+def s3_environment(endpoint):
+    """Variables that point S3 clients at `endpoint`, and keep them from looking for credentials anywhere else."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ENDPOINT_URL_S3": endpoint,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": LOOPBACK,
+        "no_proxy": LOOPBACK,
+    }
+
+
+@contextmanager
+def moto_server():
+    """Run an S3 server in a process of its own. Gives its port."""
+    environment = os.environ | s3_environment(f"http://{LOOPBACK}:1")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", _MOTO, LOOPBACK], env=environment, **pipes) as process:
+        try:
+            yield int(process.stdout.readline())
+        finally:
+            process.kill()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, handler):
+        super().__init__((LOOPBACK, 0), handler)
+        self.port = self.server_address[1]
+        self.url = f"http://{LOOPBACK}:{self.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
+
+
+def web_server(folder):
+    """A context that serves a folder, without byte ranges. It has a `url` and a `port`."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    return _Server(partial(Quiet, directory=str(folder)))
+
+
+class Proxy(_Server):
+    """Passes requests on to a port, after `latency` seconds.
+
+    A fault is "503", "403", "stall" (no answer), "reset", "cut" (half a body) or "flip" (one wrong byte). `fail` gives
+    some to the next requests, and `outage` one to all of them until it is None again. Faults hit only paths that
+    contain `only`. `served` lists the path and the bytes of each whole answer to a GET.
+    """
+
+    def __init__(self, upstream, latency=0.0):
+        super().__init__(_Relay)
+        self.upstream, self.latency, self.outage, self.only = upstream, latency, None, ""
+        self.faults, self.served = deque(), []
+        self.in_flight = self.most_in_flight = 0
+        self.lock = threading.Lock()
+
+    def fail(self, *faults):
+        self.faults.extend(faults)
+
+    @property
+    def bytes_served(self):
+        return sum(size for _, size in self.served)
+
+
+class _Relay(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with proxy.lock:
+            fault = (proxy.faults.popleft() if proxy.faults else proxy.outage) if proxy.only in self.path else None
+            proxy.in_flight += 1
+            proxy.most_in_flight = max(proxy.most_in_flight, proxy.in_flight)
+        try:
+            time.sleep(proxy.latency)
+            if fault in ("stall", "reset"):
+                self.close_connection = True
+                with suppress(OSError):
+                    self.connection.recv(1) if fault == "stall" else self.connection.shutdown(socket.SHUT_RDWR)
+            elif fault in ("503", "403"):
+                code = "ServiceUnavailable" if fault == "503" else "AccessDenied"
+                error = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+                self.answer(int(fault), [("Content-Length", len(error))], b"" if self.command == "HEAD" else error)
+            else:
+                self.pass_on(body, fault)
+        finally:
+            with proxy.lock:
+                proxy.in_flight -= 1
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def pass_on(self, body, fault):
+        upstream = http.client.HTTPConnection(LOOPBACK, self.server.upstream)
+        sent = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        upstream.request(self.command, self.path, body or None, sent)
+        response = upstream.getresponse()
+        data = response.read()
+        upstream.close()
+        size = response.getheader("Content-Length", 0) if self.command == "HEAD" else len(data)
+        own = ("connection", "content-length", "transfer-encoding")
+        headers = [(name, value) for name, value in response.getheaders() if name.lower() not in own]
+        if fault == "cut":
+            data, self.close_connection = data[: len(data) // 2], True
+        elif fault == "flip":
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        elif self.command == "GET" and response.status < 300:
+            self.server.served.append((self.path, len(data)))
+        self.answer(response.status, [*headers, ("Content-Length", size)], data)
+
+    def answer(self, status, headers, data):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+class Bucket:
+    """A new bucket on an S3 server. Clients that follow `environment` reach it through `proxy`."""
+
+    def __init__(self, proxy):
+        self.proxy, self.name = proxy, f"bucket-{uuid.uuid4().hex[:12]}"
+        self.url, self.environment = f"s3://{self.name}", s3_environment(proxy.url)
+        self.request("PUT", "")
+
+    def request(self, method, key, body=None):
+        """Talk to the server itself, past the proxy and its counts."""
+        connection = http.client.HTTPConnection(LOOPBACK, self.proxy.upstream)
+        connection.request(
+            method, f"/{self.name}/{key}".rstrip("/"), body, {"Content-Type": "application/octet-stream"}
+        )
+        response = connection.getresponse()
+        data = response.read()
+        connection.close()
+        assert response.status < 300, data
+        return data
+
+    def upload(self, folder, prefix="corpus"):
+        """Copy a folder into the bucket. Gives its URL."""
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            self.request("PUT", f"{prefix}/{path.relative_to(folder).as_posix()}", path.read_bytes())
+        return f"{self.url}/{prefix}"
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """The port of an S3 server."""
+    pytest.importorskip("s3fs")
+    with moto_server() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch, tmp_path):
+    """An empty `Bucket`. This process and its children are pointed at it, and have a cache of their own."""
+    import s3fs
+
+    with Proxy(s3_server) as proxy:
+        made = Bucket(proxy)
+        for name, value in (made.environment | {"TOKENLOOM_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setenv(name, value)
+        # fsspec keeps its clients, and with them the endpoint of the test before.
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield made
+        s3fs.S3FileSystem.clear_instance_cache()
