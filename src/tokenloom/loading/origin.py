@@ -54,7 +54,10 @@ class Origin:
 
     @property
     def reset(self) -> bool:
-        return self.block is None or self.block.stretch.resets(int(self.block.first_units[self.index]))
+        # A step that was skipped leaves a gap in every lane.
+        if self.block is None or self.block.step(self.index) - 1 in self.block.schedule.skip:
+            return True
+        return self.block.stretch.resets(int(self.block.first_units[self.index]))
 
     @property
     def target_length(self) -> int:

@@ -1,0 +1,174 @@
+"""`DocumentLanes`: whole documents dealt into lanes, with no target that crosses from one to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Ints, ceil_div, cut_ranges, interval_at
+from tokenloom.checks import require_flags, require_int
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.view import View
+from tokenloom.errors import ConfigError
+from tokenloom.layouts.dealer import Dealer, Page
+from tokenloom.layouts.document_queue import Queue, file_edges
+from tokenloom.layouts.layout import MAX_LENGTH, PlanLayout, view_of
+from tokenloom.layouts.plan import MAIN, Deal, Dealing, Form, Plan, Source, Stretch, refuse_two_sides
+from tokenloom.order import derive_key
+from tokenloom.spans import Spans
+
+CACHED_FROM = 1 << 18
+"""From this many documents on, an epoch's checkpoints go to disk, so that a restart need not deal it again."""
+_LENGTHS_READ_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class DocumentLanes(PlanLayout):
+    """Documents dealt into one lane for each row of a step, so that row k continues row k of the batch before.
+
+    A document of n ids gives n - 1 inputs and their `targets`. In each step lane 0 is filled first, then lane 1; a lane
+    that finishes its document takes the next from one queue, which the loader shuffles unless told not to.
+
+    Args:
+        corpus: The documents. One of a single id gives nothing.
+        length: The new columns in each batch.
+        carry: How many earlier input columns to repeat in front of them, unscored.
+        per_file: Start fresh lanes for each source file. Files are shuffled, and then the documents in each.
+        keep_tail: Pad lanes that have run out until all have. Otherwise stop at the first step that is not full.
+    """
+
+    corpus: Corpus
+    length: int
+    _: KW_ONLY
+    carry: int = 0
+    per_file: bool = False
+    keep_tail: bool = True
+
+    def __post_init__(self) -> None:
+        view = view_of("DocumentLanes", self.corpus)
+        refuse_two_sides("DocumentLanes", view.store.contents, view.store.two_sided)
+        require_int("length", self.length, most=MAX_LENGTH)
+        require_int("carry", self.carry, 0, MAX_LENGTH)
+        require_flags(per_file=self.per_file, keep_tail=self.keep_tail)
+        if not any(lengths.max() > 1 for lengths in _lengths(view)):
+            raise ConfigError("No document has the 2 tokens that an input and its target need. Give longer documents.")
+        _ = self._files
+
+    @cached_property
+    def _files(self) -> Ints:
+        return file_edges(self.corpus._view) if self.per_file else np.array([0, len(self.corpus)], np.int64)
+
+    def _plan(self, dealing: Dealing) -> Plan:
+        return _DocumentPlan(self, dealing)
+
+
+class _DocumentPlan(Plan):
+    """Unit `step * lanes + lane` is one lane in one step."""
+
+    def __init__(self, layout: DocumentLanes, dealing: Dealing) -> None:
+        self._layout, self._dealing, self._view = layout, dealing, layout.corpus._view
+        self._lanes, self._length = dealing.batch_size * dealing.world_size, int(layout.length)
+        self.form, self.contents, self.sources = Form(shift=True), self._view.store.contents, [Source(MAIN, self._view)]
+        self.even = not dealing.shuffle
+        self._dealers: dict[int, Dealer] = {}
+        self._steps: dict[int, int] = {}
+
+    def round_units(self, epoch: int) -> int:
+        return self._lanes
+
+    def size(self, epoch: int) -> int:
+        if epoch not in self._steps:
+            self._steps[epoch] = self._dealer(epoch).end().step
+        return self._steps[epoch] * self._lanes
+
+    def settings(self) -> dict[str, Any]:
+        # A corpus's fingerprint does not say where its files end.
+        files = {"files": xxhash.xxh3_64_hexdigest(self._layout._files.astype("<i8", copy=False).data)}
+        return {"lanes": self._lanes, **(files if self._layout.per_file else {})}
+
+    def dropped(self, epoch: int) -> dict[str, dict[str, int]]:
+        counts = {"too_short": sum(int(np.count_nonzero(lengths == 1)) for lengths in _lengths(self._view))}
+        if not self._layout.keep_tail:
+            # Every step is full, and a document's first token is held without being a target.
+            held = self.size(epoch) * self._length + self._dealer(epoch).end().begun
+            counts["tail"] = self._view.num_tokens - counts["too_short"] - held
+        return {MAIN: {reason: count for reason, count in counts.items() if count}}
+
+    def stretch(self, epoch: int, start: int, stop: int, mark: Any) -> Stretch:
+        carry = int(self._layout.carry)
+        first = max(start // self._lanes - ceil_div(carry, self._length), 0)
+        pages = self._dealer(epoch).pages(first, ceil_div(stop, self._lanes))
+        lanes = _Filled(pages, self._length, carry, self.sources)
+        return Stretch(min(stop, pages[-1].after.step * self._lanes), lanes.deal, resets=lanes.resets)
+
+    def find(self, epoch: int, source: int, start: int, stop: int) -> Ints:
+        found = [np.empty(0, np.int64)]
+        first, last = self._view.documents_at(np.array([start, stop - 1])).tolist()
+        for document, origin in enumerate(self._view.offsets(first, last).tolist(), first):
+            page = self._dealer(epoch).page_of(document)
+            for index in np.flatnonzero(page.starts == origin):
+                lane, column, pairs = (int(values[index]) for values in (page.lanes, page.columns, page.pairs))
+                low, high = column // self._length, ceil_div(column + pairs + int(self._layout.carry), self._length)
+                stretch = self.stretch(epoch, low * self._lanes, high * self._lanes, None)
+                units = np.arange(low * self._lanes + lane, stretch.stop, self._lanes)
+                spans = stretch.deal(units).spans
+                overlap = np.minimum(spans.start + spans.length, stop) > np.maximum(spans.start, start)
+                found.append(units[spans.row[overlap]])
+        return np.unique(np.concatenate(found))
+
+    def _dealer(self, epoch: int) -> Dealer:
+        layout, dealing = self._layout, self._dealing
+        epoch *= dealing.shuffle
+        if (dealer := self._dealers.pop(epoch, None)) is None:
+            key = derive_key(dealing.seed, "document lanes", epoch) if dealing.shuffle else None
+            large = self._view.num_documents >= CACHED_FROM
+            identity = [layout._settings(), self.settings(), key is not None and str(key[0])] if large else None
+            dealer = Dealer(
+                Queue(self._view, layout._files, key), self._lanes, self._length, layout.keep_tail, identity
+            )
+        # Two are kept, so that a look into another epoch does not cost the running one its place.
+        self._dealers = dict([*self._dealers.items()][-1:]) | {epoch: dealer}
+        return dealer
+
+
+class _Filled:
+    """The lanes during some pages. They are laid end to end, so that one search finds the document at any cell."""
+
+    def __init__(self, pages: Sequence[Page], length: int, carry: int, sources: Sequence[Source]) -> None:
+        before = pages[0].before
+        self._length, self._carry, self._sources, self._lanes = length, carry, sources, len(before.filled)
+        self._origin, self._extent = before.step * length, (pages[-1].after.step - before.step) * length
+        self._openings = np.array([before.opening, *(step for page in pages for step in page.openings)])
+        left = before.filled - self._origin
+        held = (np.arange(self._lanes), np.full(self._lanes, self._origin), before.stops - left, left)
+        begun = ((page.lanes, page.columns, page.starts, page.pairs) for page in pages)
+        lane, column, starts, pairs = map(np.concatenate, zip(held, *begun, strict=True))
+        order = np.argsort(lane.astype(np.min_scalar_type(self._lanes)), kind="stable")
+        self._cells = np.append((lane * self._extent + column - self._origin)[order], self._lanes * self._extent)
+        self._starts, self._pairs = starts[order], pairs[order]
+
+    def resets(self, unit: int) -> bool:
+        return unit // self._lanes in self._openings
+
+    def deal(self, units: Ints) -> Deal:
+        step, lane = np.divmod(units, self._lanes)
+        carry = np.minimum((step - self._openings[interval_at(self._openings, step)]) * self._length, self._carry)
+        cells, widths = lane * self._extent + step * self._length - carry - self._origin, carry + self._length
+        cut = cut_ranges(cells, widths, partial(interval_at, self._cells), self._cells.take)
+        length = np.minimum(cut.length, self._pairs[cut.part] - cut.start)
+        context = np.maximum(np.minimum(carry[cut.owner] - cut.skip, length), 0)
+        starts = self._starts[cut.part] + cut.start
+        spans = Spans.of(cut.owner, cut.skip, starts, length, shift=True, context=context, opens=context == 0)
+        if len(short := cut.owner[length < cut.length]):
+            spans = Spans.join([spans.take(length > 0), Spans.of(short, widths[short], short * 0, 0, shift=True)])
+        return Deal(spans, self._sources)
+
+
+def _lengths(view: View) -> Iterator[Ints]:
+    for first in range(0, view.num_documents, _LENGTHS_READ_AT_ONCE):
+        yield np.diff(view.offsets(first, min(first + _LENGTHS_READ_AT_ONCE, view.num_documents)))

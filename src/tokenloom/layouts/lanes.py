@@ -1,0 +1,215 @@
+"""`Lanes`: the corpus cut into equal lanes, which are read side by side."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tokenloom.arrays import Ints, ceil_div, interval_at, offsets_of, ranges
+from tokenloom.checks import require_flags, require_fraction, require_int
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.errors import ConfigError
+from tokenloom.layouts.layout import MAX_LENGTH, PlanLayout, view_of
+from tokenloom.layouts.plan import MAIN, Deal, Dealing, Form, IndexedPlan, Plan, Source, refuse_two_sides
+from tokenloom.order import derive_key, subkeys, uniform
+from tokenloom.spans import Spans
+
+_HEADROOM = 15  # How far a variable step may exceed its mean, unless `max_length` says otherwise.
+_VARIATION = ("full_probability", "deviation", "min_length", "max_length")
+
+
+@dataclass(frozen=True)
+class Lanes(PlanLayout):
+    """The corpus cut into one lane for each row of a step, so that row k continues row k of the batch before.
+
+    Batches have `targets`, and are never shuffled. `batch.reset` says when recurrent state must be cleared.
+
+    Args:
+        corpus: Its documents are joined in stored order. What is left over after equal lanes is dropped.
+        length: The width of a batch.
+        context: A step advances by `length / context`; the columns before those are repeated, and not scored.
+        roll: Rotate each lane by a new amount in every epoch.
+        double_every: Every so many epochs, double the length and halve the batch size, until that is 1.
+        variable: Draw each step's advance from a normal distribution.
+        pad_last: Pad an epoch's last step to its full width.
+        full_probability: How often a variable step's mean is the usual advance, and not half of it.
+        deviation: The standard deviation of a variable step.
+        min_length, max_length: The limits of a variable step. By default the upper is 15 over the usual advance.
+    """
+
+    corpus: Corpus
+    length: int
+    _: KW_ONLY
+    context: int = 1
+    roll: bool = False
+    double_every: int = 0
+    variable: bool = False
+    pad_last: bool = False
+    full_probability: float = 0.95
+    deviation: float = 5.0
+    min_length: int = 5
+    max_length: int | None = None
+
+    _shuffles: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        view = view_of("Lanes", self.corpus)
+        refuse_two_sides("Lanes", view.store.contents, view.store.two_sided)
+        length = require_int("length", self.length, most=MAX_LENGTH)
+        if length % require_int("context", self.context):
+            divisors = [str(number) for number in range(1, min(length, 1024) + 1) if length % number == 0]
+            raise ConfigError(
+                f"context={self.context} does not divide length={length}. Give one that does: {', '.join(divisors)}."
+            )
+        require_int("double_every", self.double_every, 0)
+        require_flags(roll=self.roll, variable=self.variable, pad_last=self.pad_last)
+        self._check_variation()
+        if view.num_tokens < 2:
+            raise ConfigError(f"The corpus has {view.num_tokens} tokens, and a lane needs 2. Give more data.")
+
+    def _check_variation(self) -> None:
+        require_fraction("full_probability", self.full_probability)
+        deviation: object = self.deviation
+        if isinstance(deviation, bool) or not isinstance(deviation, Real) or not 0 <= float(deviation) <= MAX_LENGTH:
+            raise ConfigError(f"deviation={deviation!r} is no standard deviation; give a number of at least 0.")
+        most = self.length // self.context + _HEADROOM if self.max_length is None else self.max_length
+        require_int("min_length", self.min_length, most=require_int("max_length", most, most=2 * MAX_LENGTH))
+        changed = [name for name in _VARIATION if getattr(self, name) != getattr(Lanes, name)]
+        if changed and not self.variable:
+            raise ConfigError(f"{changed[0]} applies only to variable steps. Give variable=True, or leave it out.")
+
+    def _plan(self, dealing: Dealing) -> Plan:
+        lanes, tokens = dealing.batch_size * dealing.world_size, self.corpus.num_tokens
+        if dealing.shuffle:
+            raise ConfigError(
+                "shuffle=True would break the lanes, whose rows continue from batch to batch. Leave it out; "
+                "Lanes(roll=True) varies the epochs, and DocumentLanes shuffles documents."
+            )
+        if tokens < 2 * lanes:
+            raise ConfigError(
+                f"{tokens:,} tokens are too few for {lanes:,} lanes (batch_size={dealing.batch_size} times "
+                f"world_size={dealing.world_size}), which need 2 each. Give from 1 to {tokens // 2:,} lanes."
+            )
+        if self.double_every and dealing.batch_size.bit_count() != 1:
+            lower = 1 << dealing.batch_size.bit_length() - 1
+            raise ConfigError(
+                f"double_every halves the batch size until it is 1, and batch_size={dealing.batch_size} would halve "
+                f"unevenly. Give a power of two, such as {lower} or {2 * lower}."
+            )
+        return _LanePlan(self, dealing)
+
+
+class _Epoch:
+    """How one epoch cuts the corpus. Columns count along a lane as it is after rolling."""
+
+    def __init__(self, layout: Lanes, dealing: Dealing, epoch: int) -> None:
+        doublings = epoch // layout.double_every if layout.double_every else 0
+        growth = 1 << min(int(doublings), dealing.batch_size.bit_length() - 1)
+        length = int(layout.length) * growth
+        self.number = epoch
+        self.lanes = dealing.batch_size // growth * dealing.world_size
+        self.lane_tokens = layout.corpus.num_tokens // self.lanes
+        self.pairs = self.lane_tokens - 1
+        self._advance = length // int(layout.context)
+        self.context = length - self._advance
+        self._roll_key = derive_key(dealing.seed, "roll", epoch) if layout.roll else None
+        self._edges = self._draw_edges(layout, dealing.seed, growth) if layout.variable else None
+        self.steps = int(self.step_at(np.array([self.pairs - 1]))[0]) + 1
+
+    def column_of(self, steps: Ints) -> Ints:
+        """Where each step's new columns begin."""
+        return steps * self._advance if self._edges is None else self._edges[steps]
+
+    def step_at(self, columns: Ints) -> Ints:
+        """The step in which each column is new."""
+        return columns // self._advance if self._edges is None else interval_at(self._edges, columns)
+
+    def rolls(self, lanes: Ints) -> Ints:
+        """How far each lane is rotated to the left."""
+        if self._roll_key is None:
+            return np.zeros_like(lanes)
+        return (subkeys(self._roll_key, lanes) % np.uint64(self.lane_tokens)).astype(np.int64)
+
+    def _draw_edges(self, layout: Lanes, seed: int, growth: int) -> Ints:
+        most = self._advance + _HEADROOM if layout.max_length is None else int(layout.max_length) * growth
+        keys = [derive_key(seed, "variable", self.number, part) for part in ("mean", "radius", "angle")]
+        parts: list[Ints] = []
+        drawn = covered = 0
+        while covered < self.pairs:
+            steps = np.arange(drawn, drawn + (self.pairs - covered) // min(self._advance, most) + 16)
+            choice, radius, angle = (uniform(key, steps) for key in keys)
+            # Box and Muller's method. A platform's last bit moves a whole number once in about 10^14 steps.
+            normal = np.sqrt(-2 * np.log(1 - radius)) * np.cos(2 * np.pi * angle)
+            mean = np.where(choice < layout.full_probability, self._advance, self._advance / 2)
+            parts.append((mean + float(layout.deviation) * normal).astype(np.int64).clip(layout.min_length, most))
+            drawn, covered = drawn + len(steps), covered + int(parts[-1].sum())
+        return offsets_of(np.concatenate(parts))
+
+
+class _LanePlan(IndexedPlan):
+    """Unit `step * lanes + lane` is one lane in one step."""
+
+    def __init__(self, layout: Lanes, dealing: Dealing) -> None:
+        view = layout.corpus._view
+        self.form, self.contents, self.sources = Form(shift=True), view.store.contents, [Source(MAIN, view)]
+        self.even = not (layout.variable or layout.double_every)
+        self._layout, self._dealing, self._latest = layout, dealing, _Epoch(layout, dealing, 0)
+
+    def round_units(self, epoch: int) -> int:
+        return self._epoch(epoch).lanes
+
+    def size(self, epoch: int) -> int:
+        cut = self._epoch(epoch)
+        return cut.steps * cut.lanes
+
+    def settings(self) -> dict[str, Any]:
+        lanes = {"lanes": self._dealing.batch_size * self._dealing.world_size}
+        # Doubling stops when each rank has one lane left.
+        return lanes | {"world_size": self._dealing.world_size} if self._layout.double_every else lanes
+
+    def dropped(self, epoch: int) -> dict[str, dict[str, int]]:
+        remainder = self._layout.corpus.num_tokens % self.round_units(epoch)
+        return {MAIN: {"remainder": remainder} if remainder else {}}
+
+    def resets(self, epoch: int, unit: int) -> bool:
+        return unit < self.round_units(epoch)
+
+    def deal(self, epoch: int, units: Ints) -> Deal:
+        cut, row = self._epoch(epoch), np.arange(len(units))
+        step, lane = np.divmod(units, cut.lanes)
+        new, end = cut.column_of(step), cut.column_of(step + 1)
+        first = np.maximum(new - cut.context, 0)
+        context, length = new - first, np.minimum(end, cut.pairs) - first
+        origin, place = lane * cut.lane_tokens, (first + cut.rolls(lane)) % cut.lane_tokens
+        # A rolled row may pass its lane's last token, which has no true target, and go on from the first.
+        head = np.minimum(length, cut.lane_tokens - place)
+        repeated = np.minimum(context, head)
+        scored = np.maximum(np.minimum(head, cut.pairs - place) - repeated, 0)
+        parts = [Spans.of(row, 0, origin + place, head, shift=True, context=repeated, scored=scored)]
+        if (wraps := head < length).any():
+            parts.append(Spans.of(row, head, origin, length - head, shift=True, context=context - repeated).take(wraps))
+        if self._layout.pad_last and (short := end > cut.pairs).any():
+            parts.append(Spans.of(row, end - first, origin, 0, shift=True).take(short))
+        spans = Spans.join(parts)
+        return Deal(spans._replace(opens=spans.context == 0), self.sources)
+
+    def find(self, epoch: int, source: int, start: int, stop: int) -> Ints:
+        cut = self._epoch(epoch)
+        lane = np.arange(start // cut.lane_tokens, min(ceil_div(stop, cut.lane_tokens), cut.lanes))
+        origin, roll = lane * cut.lane_tokens, cut.rolls(lane)
+        # Tokens that rolling moves off a lane's left end come back at its right end, the second row here.
+        shifts = np.array([[0], [cut.lane_tokens]]) - roll
+        low = np.maximum(np.maximum(start - origin, 0) + shifts, 0)
+        high = np.minimum(np.minimum(stop - origin, cut.lane_tokens) + shifts, cut.pairs)
+        held = low < high
+        first = cut.step_at(low[held])
+        counts = cut.step_at(np.minimum(high[held] + cut.context, cut.pairs) - 1) + 1 - first
+        return np.unique(ranges(first, counts) * cut.lanes + np.repeat(lane[held.nonzero()[1]], counts))
+
+    def _epoch(self, epoch: int) -> _Epoch:
+        if (cut := self._latest).number != epoch:
+            cut = self._latest = _Epoch(self._layout, self._dealing, epoch)
+        return cut

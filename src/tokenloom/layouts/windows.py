@@ -1,0 +1,107 @@
+"""`Windows`: overlapping rows that score each token once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tokenloom.arrays import Ints, ceil_div, interval_at, ranges
+from tokenloom.checks import require_flags, require_int
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.view import View
+from tokenloom.errors import ConfigError
+from tokenloom.layouts.layout import MAX_LENGTH, RowLayout, RowTable, view_of
+from tokenloom.layouts.pieces import CACHED_FROM, GROUP_DOCUMENTS
+from tokenloom.layouts.plan import Form, refuse_two_sides
+from tokenloom.layouts.plan_cache import build_table
+from tokenloom.spans import Spans
+
+
+@dataclass(frozen=True)
+class Windows(RowLayout):
+    """Windows of `length` tokens, `stride` apart, that score every token but a document's first exactly once.
+
+    What a window shares with the one before is context, and is not scored again. `across_documents` reads the corpus
+    as one document. `shift` gives `targets` instead of `labels`, which allows a `stride` as large as `length`.
+    """
+
+    corpus: Corpus
+    length: int
+    stride: int
+    _: KW_ONLY
+    across_documents: bool = False
+    shift: bool = False
+
+    _shuffles: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require_int("length", self.length, most=MAX_LENGTH)
+        require_flags(across_documents=self.across_documents, shift=self.shift)
+        if require_int("stride", self.stride) > self.length:
+            raise ConfigError(
+                f"stride={self.stride} is over length={self.length}, so tokens between windows would not be scored. "
+                f"Give a stride from 1 to {self.length}."
+            )
+        if self.stride == self.length and not self.shift:
+            raise ConfigError(
+                f"stride={self.stride} equals the length, so with labels nothing would predict a window's first token. "
+                "Give shift=True, or a smaller stride."
+            )
+        view_of("Windows", self.corpus)
+        self._check()
+
+    @property
+    def _form(self) -> Form:
+        return Form(self.shift, int(self.length), attention_mask=True)
+
+    def _arrange(self, view: View) -> RowTable:
+        refuse_two_sides("Windows", view.store.contents, view.store.two_sided)
+        return _WindowTable(view, self)
+
+
+class _WindowTable(RowTable):
+    """Keeps each text's first row; the rest is arithmetic. A text is a document, or the whole corpus."""
+
+    def __init__(self, view: View, layout: Windows) -> None:
+        self.view, self._length, self._stride = view, int(layout.length), int(layout.stride)
+        self._shift, self._across = layout.shift, layout.across_documents
+        self._texts = 1 if self._across else view.num_documents
+        key = ["windows", view.fingerprint, self._length, self._stride, self._shift]
+        (self._first_rows,), self.dropped = build_table(self._count, 1, key if self._texts >= CACHED_FROM else None)
+        self.num_rows = int(self._first_rows[-1])
+
+    def spans(self, rows: Ints) -> Spans:
+        texts = interval_at(self._first_rows, rows)
+        number = rows - self._first_rows[texts]
+        starts = self._offsets_at(texts) + number * self._stride
+        left = self._offsets_at(texts + 1) - starts
+        context = np.where(number > 0, self._length - self._stride, not self._shift)
+        scored = np.minimum(left - self._shift, self._length) - context
+        length, row = np.minimum(left, self._length), np.arange(len(rows))
+        return Spans.of(row, 0, starts, length, shift=self._shift, context=context, scored=scored, opens=number == 0)
+
+    def rows_at(self, start: int, stop: int) -> Ints:
+        first, last = (0, 0) if self._across else self.view.documents_at(np.array([start, stop - 1]))
+        texts = np.arange(first, last + 1)
+        origins, first_rows = self._offsets_at(texts), self._first_rows[texts]
+        low = np.maximum((start - origins - self._length) // self._stride + 1, 0)
+        high = np.minimum(ceil_div(stop - origins, self._stride), self._first_rows[texts + 1] - first_rows)
+        return ranges(first_rows + low, np.maximum(high - low, 0))
+
+    def _offsets_at(self, texts: Ints) -> Ints:
+        return texts * self.view.num_tokens if self._across else self.view.offsets_at(texts)
+
+    def _count(self, dropped: dict[str, int]) -> Iterator[tuple[Ints]]:
+        first_rows = np.zeros(1, np.int64)
+        yield (first_rows,)
+        for first in range(0, self._texts, GROUP_DOCUMENTS):
+            last = min(first + GROUP_DOCUMENTS, self._texts)
+            sizes = np.array([self.view.num_tokens]) if self._across else np.diff(self.view.offsets(first, last))
+            if lone := int(np.count_nonzero(sizes == 1)):
+                dropped["too_short"] = dropped.get("too_short", 0) + lone
+            later = ceil_div(np.maximum(sizes - self._shift - self._length, 0), self._stride)
+            first_rows = np.cumsum(later + (sizes > 1)) + first_rows[-1]
+            yield (first_rows,)
