@@ -1,0 +1,175 @@
+"""`perplexity`: how well a causal language model predicts a corpus, with each token scored exactly once."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.checks import require_flags, require_int
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.manifest import MANIFEST
+from tokenloom.errors import ConfigError
+from tokenloom.facts import Facts
+from tokenloom.layouts.windows import Windows
+from tokenloom.loading.batch import Batch
+from tokenloom.loading.fill import IGNORE
+from tokenloom.loading.loader import Loader
+from tokenloom.preparing.prepare import prepare
+from tokenloom.tokenizing import Tokenizer, load_tokenizer
+
+_USUAL_LENGTH = 1024
+_BATCH_LOGITS = 1 << 26
+_DOCUMENTS_READ_AT_ONCE = 1 << 16
+
+
+def perplexity(
+    inputs: Any,
+    model: Any,
+    length: int | None = None,
+    stride: int | None = None,
+    *,
+    across_documents: bool = False,
+    batch_size: int | None = None,
+    device: Any = None,
+    tokenizer: Any = None,
+    progress: bool | None = None,
+    **preparing: Any,
+) -> Facts:
+    """Score `inputs` in overlapping windows. Returns `perplexity`, `bits_per_byte`, `loss` and `targets`.
+
+    `loss` is the mean over all targets, in nats. `bits_per_byte` is None where no tokenizer says what the ids stand
+    for. The result also has `bytes`, and the `length` and `stride` that were used. Each process scores everything.
+
+    Args:
+        inputs: A corpus or its folder, or anything that `prepare` reads. Texts get their end token, as in `prepare`.
+        model: A hub name, a folder, or a PyTorch module from ids to logits. A module is left as it was found.
+        length: The tokens in a window. By default 1,024, or the model's positions if it has fewer.
+        stride: How far apart windows start. By default half the length.
+        across_documents: Read the corpus as one document.
+        batch_size: The windows in a batch. By default as many as give about 256 MB of logits.
+        device: By default a module's own; for a name or a folder, a GPU if there is one.
+        tokenizer: The model's tokenizer, if it is not stored with the model.
+        progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
+        preparing: Further arguments of `prepare`, such as `record`.
+    """
+    require_flags(across_documents=across_documents, progress=False if progress is None else progress)
+    for name, value in {"length": length, "stride": stride, "batch_size": batch_size}.items():
+        if value is not None:
+            require_int(name, value)
+    try:
+        from tokenloom.scoring import scorer_of
+    except ModuleNotFoundError as error:
+        raise ConfigError(f'perplexity needs {error.name}. Install it with `pip install ".[torch]"`.') from None
+    corpus = _stored_corpus(inputs)
+    if corpus is not None and preparing:
+        raise ConfigError(f"{min(preparing)} applies to raw input, and this corpus is already prepared. Leave it out.")
+    with ExitStack() as stack:
+        scorer = stack.enter_context(scorer_of(model, device))
+        length = length or min(scorer.positions or _USUAL_LENGTH, _USUAL_LENGTH)
+        stride = stride or max(length // 2, 1)
+        if scorer.positions and length > scorer.positions:
+            raise ConfigError(
+                f"length={length} is beyond the {scorer.positions:,} positions of {scorer.name}. Give at most that."
+            )
+        if corpus is None:
+            if tokenizer is None and scorer.location is None:
+                raise ConfigError(f"{scorer.name} does not say which tokenizer it uses. Give tokenizer=, or a corpus.")
+            folder = stack.enter_context(TemporaryDirectory(prefix="tokenloom-", ignore_cleanup_errors=True))
+            tokenizer = scorer.location if tokenizer is None else tokenizer
+            corpus = prepare(inputs, folder, tokenizer=tokenizer, progress=progress, **preparing)
+            known = corpus.tokenizer
+        else:
+            known = _agreed_tokenizer(corpus, tokenizer, scorer.location)
+        if corpus._view.store.contents.kind == "vectors":
+            raise ConfigError("This corpus holds vectors, which have no perplexity. Give one of tokens.")
+        windows = Windows(corpus, length, stride, across_documents=across_documents, shift=True)
+        widest = min(length, corpus.num_tokens if across_documents else int(corpus.lengths.max(initial=0)))
+        batch_size = batch_size or max(_BATCH_LOGITS // (max(widest, 1) * scorer.vocab_size), 1)
+        loader = Loader(windows, batch_size, group_by_length=not across_documents, rank=0, world_size=1)
+        total, counts = 0.0, np.zeros(scorer.vocab_size, np.int64)
+        for batch in _tracked(loader, progress):
+            total += scorer.summed_loss(batch)
+            np.add.at(counts, batch["targets"][batch["targets"] != IGNORE].numpy(), 1)
+        text_bytes = None if known is None else _scored_bytes(windows, known, counts)
+    if not (targets := int(counts.sum())):
+        raise ConfigError("The corpus has no token to score: a document's first is never one. Give longer documents.")
+    loss = total / targets
+    with np.errstate(over="ignore"):
+        return Facts(
+            perplexity=float(np.exp(loss)),
+            bits_per_byte=total / math.log(2) / text_bytes if text_bytes else None,
+            loss=loss,
+            targets=targets,
+            bytes=text_bytes,
+            length=int(length),
+            stride=int(stride),
+        )
+
+
+def _stored_corpus(inputs: Any) -> Corpus | None:
+    """The corpus that `inputs` names, or None for raw input."""
+    parts = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if not parts or not all(isinstance(part, Corpus) or _is_corpus_folder(part) for part in parts):
+        return None
+    corpora = [part if isinstance(part, Corpus) else Corpus.open(part) for part in parts]
+    return corpora[0] if len(corpora) == 1 else Corpus.concat(corpora)
+
+
+def _is_corpus_folder(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(os.path.join(os.path.expanduser(path), MANIFEST))
+
+
+def _agreed_tokenizer(corpus: Corpus, given: Any, location: str | None) -> Tokenizer | None:
+    """The tokenizer of the corpus and of the model, as far as either is known."""
+    if given is None and location is None:
+        return corpus.tokenizer
+    try:
+        tokenizer = load_tokenizer(location if given is None else given)
+    except ConfigError:
+        if given is not None:
+            raise
+        # Checkpoints are often saved without their tokenizer.
+        return corpus.tokenizer
+    if corpus._view.store.contents.vocabulary not in (None, tokenizer.vocabulary_digest):
+        raise ConfigError(
+            f"The corpus was made by another tokenizer than {tokenizer.name}'s, so the model would misread its ids. "
+            "Give the raw text, or prepare it with the model's tokenizer; or name that one with tokenizer=."
+        )
+    return tokenizer
+
+
+def _scored_bytes(windows: Windows, tokenizer: Tokenizer, counts: Ints) -> int:
+    """The bytes of text in the targets, given how often each id was one."""
+    pieces, view = tokenizer.token_bytes(), windows.corpus._view
+    total = sum(len(piece) * count for piece, count in zip(pieces, counts.tolist(), strict=False))
+    # A sentencepiece tokenizer puts a space before each text, which is no byte of it.
+    word = next((piece.strip().decode() for piece in pieces if piece.strip().isalpha()), "")
+    if not b"".join(pieces[token] for token in tokenizer.encode(word)).startswith(b" "):
+        return total
+    empty, spaced = np.zeros((2, max(len(pieces), len(counts))), bool)
+    empty[: len(pieces)], spaced[: len(pieces)] = [not p for p in pieces], [p.startswith(b" ") for p in pieces]
+    for first in range(0, view.num_documents, _DOCUMENTS_READ_AT_ONCE):
+        offsets = view.offsets(first, min(first + _DOCUMENTS_READ_AT_ONCE, view.num_documents))
+        starts = offsets[:-1][np.diff(offsets) > 1]
+        ones = np.ones_like(starts)
+        words = starts + empty[view.read(starts, ones)]  # A start token may come first.
+        is_target = words > (0 if windows.across_documents else starts)
+        total -= int((view.count_scored(words, ones) * (is_target & spaced[view.read(words, ones)])).sum())
+    return total
+
+
+def _tracked(loader: Loader, shown: bool | None) -> Iterable[Batch]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter if shown is None else shown):
+        return loader
+    return track(loader, "Scoring", len(loader), console=console)
