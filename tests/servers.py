@@ -26,6 +26,8 @@ from pathlib import Path
 import pytest
 
 LOOPBACK = "127.0.0.1"
+# moto reads the dummy key from this, and checks no signature.
+_CREDENTIAL = "AWS4-HMAC-SHA256 Credential=testing/20200101/us-east-1/s3/aws4_request"
 _MOTO = """
 import logging, sys, threading
 from moto.server import create_backend_app
@@ -190,9 +192,8 @@ class Bucket:
     def request(self, method, key, body=None):
         """Talk to the server itself, past the proxy and its counts."""
         connection = http.client.HTTPConnection(LOOPBACK, self.proxy.upstream)
-        connection.request(
-            method, f"/{self.name}/{key}".rstrip("/"), body, {"Content-Type": "application/octet-stream"}
-        )
+        headers = {"Content-Type": "application/octet-stream", "Authorization": _CREDENTIAL}
+        connection.request(method, f"/{self.name}/{key}".rstrip("/"), body, headers)
         response = connection.getresponse()
         data = response.read()
         connection.close()

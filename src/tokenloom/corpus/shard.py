@@ -138,8 +138,8 @@ class StoredShard(Shard):
             "boundaries": (self.num_documents,),
             "scored": ((file.size - NPY_HEADER_BYTES) // 16 * 2,),
         }[column]
+        data = self._folder.map(file)[NPY_HEADER_BYTES:]
         try:
-            data = self._folder.map(file)[NPY_HEADER_BYTES:]
             array = data.view(self.dtype if column == "values" else "<u8").reshape(shape)
             if column == "offsets" and (array[0], array[-1]) != (0, self.num_tokens):
                 raise ValueError("its offsets do not span the shard")
@@ -153,8 +153,9 @@ class StoredShard(Shard):
 
         if "table" not in self._files:
             return None
+        data = self._folder.map(self._files["table"])
         try:
-            table = pa.ipc.open_file(pa.py_buffer(self._folder.map(self._files["table"]))).read_all()
+            table = pa.ipc.open_file(pa.py_buffer(data)).read_all()
             table.validate(full=True)
             if table.num_rows != self.num_documents:
                 raise ValueError(f"it has {table.num_rows} rows for {self.num_documents} documents")

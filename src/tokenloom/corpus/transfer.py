@@ -34,7 +34,6 @@ class Transfer:
 
     def __init__(self, url: str, location: str) -> None:
         self._url, self._location = url, location
-        self._patience = _patience()
         self._process, self._store = os.getpid(), store_of(url)
 
     def read(self, name: str, start: int, end: int, stop: Event, size: int | None = None) -> bytes:
@@ -45,7 +44,7 @@ class Transfer:
         path = f"{root.rstrip('/')}/{name}"
         if not store.async_impl:
             return bytes(store.cat_file(path, start=start, end=end))
-        seconds = self._patience / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
+        seconds = _patience() / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
         deadline = time.monotonic() + seconds
         # The blocking call could not be interrupted, and leaving a loop would wait for it.
         request = asyncio.run_coroutine_threadsafe(store._cat_file(path, start=start, end=end), store.loop)
@@ -61,7 +60,7 @@ class Transfer:
 
     def persist(self, name: str, attempt: Callable[[], _T], stop: Event) -> _T:
         """Repeat `attempt` until it works, or is known not to."""
-        started, wrong = time.monotonic(), 0
+        started, wrong, patience = time.monotonic(), 0, _patience()
         for number in count(1):
             try:
                 return attempt()
@@ -77,13 +76,13 @@ class Transfer:
                         f"{self._location}/{name} may not be read ({cause}). Check the address, and the credentials "
                         "and endpoint in fsspec's configuration or the environment."
                     ) from error
-                if (spent := time.monotonic() - started) > self._patience and number >= _FEWEST_ATTEMPTS:
+                if (spent := time.monotonic() - started) > patience and number >= _FEWEST_ATTEMPTS:
                     raise TokenloomError(
                         f"{self._location}/{name} could not be read in {number} attempts over {spent:.0f} s ({cause}). "
                         f"Nothing is lost: go on once the store answers, or wait longer with {PATIENCE_VARIABLE}."
                     ) from error
             # Hosts that failed together should not all come back together.
-            pause = min(_FIRST_PAUSE * 2 ** min(number, 20), _LONGEST_PAUSE, self._patience / 4)
+            pause = min(_FIRST_PAUSE * 2 ** min(number, 20), _LONGEST_PAUSE, patience / 4)
             if stop.wait(pause * random.SystemRandom().uniform(0.5, 1)):
                 break
         raise Abandoned

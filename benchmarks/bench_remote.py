@@ -1,0 +1,144 @@
+"""An epoch from an S3 server on loopback with 50 ms of added latency, through a cache smaller than the corpus.
+
+`litdata` is compared if it is installed in .venv-peers. It gets the same ids, and the best of several settings.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / ".venv-peers/bin/python"
+SHARDS, SHARD_TOKENS, LENGTH, BATCH_SIZE = 96, 1 << 20, 1024, 32
+CORPUS_BYTES = 2 * SHARDS * SHARD_TOKENS
+CACHE_BYTES = CORPUS_BYTES // 3
+LATENCY = 0.05
+
+
+def shard_ids(number):
+    return np.random.default_rng(number).integers(0, 50_000, SHARD_TOKENS, np.uint16)
+
+
+def consume(batches, started):
+    """Print the seconds to the first batch and to the last, and the count and sum of the ids."""
+    first, count, total = None, 0, 0
+    for ids in batches:
+        first, count, total = first or time.perf_counter(), count + ids.size, total + int(ids.sum())
+    print(json.dumps([first - started, time.perf_counter() - started, count, total]))
+
+
+def read_tokenloom(url, shuffle, rank="0", world_size="1", steps=None):
+    import s3fs  # noqa: F401 (imports are not timed, for either side)
+
+    import tokenloom as tl
+
+    assert tl.Loader
+    started = time.perf_counter()
+    settings = {"shuffle": json.loads(shuffle), "rank": int(rank), "world_size": int(world_size), "tensors": "numpy"}
+    loader = tl.Loader(tl.Chunks(tl.Corpus.open(url), LENGTH), BATCH_SIZE, **settings)
+    consume((batch["input_ids"] for batch in islice(loader, steps and int(steps))), started)
+
+
+def write_litdata(folder, chunk_shards):
+    from litdata.streaming import Cache, TokensLoader
+
+    cache = Cache(folder, chunk_size=int(chunk_shards) * SHARD_TOKENS, item_loader=TokensLoader())
+    for number in range(SHARDS):
+        cache[number] = shard_ids(number)
+    cache.done()
+    cache.merge()
+
+
+def read_litdata(url, ahead):
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+
+    started = time.perf_counter()
+    dataset = StreamingDataset(
+        url,
+        cache_dir=os.environ["TOKENLOOM_CACHE"],
+        item_loader=TokensLoader(LENGTH),
+        shuffle=True,
+        max_cache_size=CACHE_BYTES,
+        max_pre_download=int(ahead),
+    )
+    consume((ids.numpy().astype(np.int64) for ids in StreamingDataLoader(dataset, batch_size=BATCH_SIZE)), started)
+
+
+def write_tokenloom(folder):
+    from tokenloom.corpus.digest import fingerprint_of
+    from tokenloom.corpus.manifest import Manifest
+    from tokenloom.corpus.writing import write_manifest, write_shard
+    from tokenloom.documents import Contents, Documents
+
+    contents, offsets = Contents("uint16", 50_000, 0, 0), np.arange(0, SHARD_TOKENS + 1, 512)
+    shards = [write_shard(folder, Documents(shard_ids(number), offsets), contents) for number in range(SHARDS)]
+    write_manifest(folder, Manifest(contents, fingerprint_of(contents, [shard.digests for shard in shards]), shards))
+
+
+def main():
+    sys.path.insert(0, str(ROOT / "tests"))
+    from harness import WORK, Spread, print_table
+    from servers import Bucket, Proxy, moto_server
+
+    WORK.mkdir(parents=True, exist_ok=True)
+    expected = (SHARDS * SHARD_TOKENS, sum(int(shard_ids(number).sum()) for number in range(SHARDS)))
+    with tempfile.TemporaryDirectory(dir=WORK) as work, moto_server() as port, Proxy(port, LATENCY) as proxy:
+        bucket, folder = Bucket(proxy), Path(work)
+        environment = os.environ | bucket.environment
+        environment |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+
+        def epoch(python, jobs, cache_bytes=CACHE_BYTES, whole=True):
+            """Run jobs side by side on an empty cache: first batch, tokens/s, times the bytes delivered, requests."""
+            proxy.served.clear()
+            with tempfile.TemporaryDirectory(dir=work) as cache:
+                own = environment | {"TOKENLOOM_CACHE": cache, "TOKENLOOM_CACHE_SIZE": str(cache_bytes), "HOME": cache}
+                commands = [[python, __file__, *map(str, job)] for job in jobs]
+                running = [subprocess.Popen(command, env=own, stdout=subprocess.PIPE) for command in commands]
+                results = [json.loads(process.communicate()[0].splitlines()[-1]) for process in running]
+            firsts, seconds, counts, totals = zip(*results, strict=True)
+            assert not whole or (sum(counts), sum(totals)) == expected
+            return (
+                max(firsts),
+                sum(counts) / max(seconds) / 1e6,
+                proxy.bytes_served / 2 / sum(counts),
+                len(proxy.served),
+            )
+
+        def row(name, runs):
+            first, rate, fetched, requests = map(Spread.of, zip(*runs, strict=True))
+            return [name, f"{first:.2f}", f"{rate:.1f}", f"{fetched:.2f}", f"{requests.median:.0f}"]
+
+        write_tokenloom(folder / "ours")
+        ours, block = ["read_tokenloom", bucket.upload(folder / "ours")], '"block"'
+        runs = [epoch(sys.executable, [[*ours, block]]) for _ in range(3)]
+        rows = [
+            row("block shuffle", runs),
+            row("block shuffle, 4 ranks", [epoch(sys.executable, [[*ours, block, rank, 4] for rank in range(4)])]),
+            row("no shuffle", [epoch(sys.executable, [[*ours, "false"]])]),
+            row("full shuffle, first 10 steps", [epoch(sys.executable, [[*ours, "true", 0, 1, 10]], whole=False)]),
+            row("full shuffle, cache holds all", [epoch(sys.executable, [[*ours, "true"]], 3 * CORPUS_BYTES)]),
+        ]
+        best = 0.0
+        for chunk_shards in (1, 4) if PEERS.exists() else ():
+            theirs = folder / f"litdata-{chunk_shards}"
+            subprocess.run([PEERS, __file__, "write_litdata", theirs, str(chunk_shards)], env=environment, check=True)
+            url = bucket.upload(theirs, theirs.name)
+            for ahead in (16 // chunk_shards, 32 // chunk_shards):
+                run = epoch(PEERS, [["read_litdata", url, ahead]])
+                rows.append(row(f"litdata, {2 * chunk_shards} MiB chunks, {ahead} ahead", [run]))
+                best = max(best, run[1])
+    header = ["reader", "first batch, s", "million tokens/s", "bytes fetched / delivered", "requests"]
+    print_table(f"{CORPUS_BYTES >> 20} MiB through a cache of {CACHE_BYTES >> 20} MiB", header, rows)
+    if best:
+        print(f"\nThe block shuffle is {Spread.of([run[1] for run in runs]).median / best:.2f} times the best litdata.")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else main()
