@@ -10,10 +10,10 @@ from tokenloom.corpus.digest import digest_json
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError, InputError
 from tokenloom.preparing.identity import identity_of
-from tokenloom.preparing.metadata import metadata_columns, table_of
+from tokenloom.preparing.metadata import metadata_columns, refuse_text_columns, table_of
 from tokenloom.records.lookup import fields_found
 from tokenloom.records.protocol import Record, Tally
-from tokenloom.sources import Bad, Block, Piece, RecordBatch, read
+from tokenloom.sources import Bad, Block, InputFile, Limits, Piece, RecordBatch, iter_pieces, narrowed, read
 from tokenloom.tokenizing import load_tokenizer
 from tokenloom.tokenizing.protocol import Tokenizer
 
@@ -68,9 +68,44 @@ class Encoder:
         self.contents = record._contents(self.tokenizer)
         if tokenizer is None:
             self.contents = _with_special_ids(self.contents, eos, bos, pad)
+        if self.contents.kind == "vectors":
+            refuse_text_columns(self.columns)
         reading = record._reading(self.tokenizer)
         wanted = None if transform or reading.fields is None else (*reading.fields, *self.columns.values())
         self.reading = replace(reading, fields=wanted)
+        self._awaits_input = reading.limits != Limits() or self._lacks_width()
+
+    def bind(self, inputs: Any, files: list[InputFile] | None) -> list[InputFile] | None:
+        """Settle what depends on the whole input: limits, and the width of vectors. Return the files to read."""
+        if files is None and self.reading.limits != Limits():
+            raise ConfigError(
+                "max_files, max_row_groups and max_rows need files. Cut an iterable with itertools.islice."
+            )
+        files = files and narrowed(files, self.reading)
+        self._awaits_input = False
+        if self._lacks_width():
+            if files is None and not (hasattr(inputs, "__len__") and not isinstance(inputs, Iterator)):
+                raise ConfigError(
+                    "This input may not be readable twice, to find how wide its vectors are. Give width=."
+                )
+            wanted = (file for file in files or () if file.rows != 0)
+            pieces = (piece for file in wanted for piece in iter_pieces(file, self.reading))
+            record: Any = self.record
+            self.record = replace(record, width=self._first_width(pieces if files else [inputs]))
+            self.contents = self.record._contents(self.tokenizer)
+        return files
+
+    def _lacks_width(self) -> bool:
+        return self.contents.kind == "vectors" and self.contents.width is None
+
+    def _first_width(self, sources: Iterable[Any]) -> int:
+        record: Any = self.record
+        for batch in (batch for source in sources for batch in read(source, self.reading)):
+            given = batch if self.transform is None else self._transformed(batch, self.transform, Tally())
+            if len(given) and (width := record._width_in(given)):
+                return int(width)
+            self._encode_batch(batch)  # This raises its first bad record, unless those are skipped.
+        raise InputError("The input gives no vector: its rows are all empty, bad or filtered out. Check the settings.")
 
     def digest(self) -> str | None:
         """A digest of the settings, or None if they hold code or data whose sameness cannot be established."""
@@ -82,9 +117,10 @@ class Encoder:
 
     def encode(self, source: Piece | Block | Iterable[Any]) -> Iterator[Encoded]:
         """The documents of a piece, a block or an iterable, in order."""
+        assert not self._awaits_input, "`bind` comes first"
         blank = isinstance(source, Piece) and source.file.format == "text" and self.reading.split == "file"
         for batch in read(source, self.reading):
-            blank = blank and not len(batch) and not batch.bad
+            blank = blank and not len(batch) and not batch.bad and not batch.left_out
             yield self._encode_batch(batch)
         if blank:
             yield Encoded(None, 0, Counter(blank_file=1))
@@ -92,6 +128,7 @@ class Encoder:
     def _encode_batch(self, batch: RecordBatch) -> Encoded:
         tally = Tally()
         encoded = Encoded(None, batch.consumed, tally.dropped, tally.notes)
+        tally.dropped += Counter(batch.left_out)
         if self.transform is not None:
             batch = self._transformed(batch, self.transform, tally)
         rows, documents = self.record._encode(batch, self.tokenizer, tally) if len(batch) else ([], None)
@@ -102,7 +139,7 @@ class Encoder:
             encoded.skipped.update(each.reason for each in bad)
             encoded.first_fault = str(InputError(first.message, batch.file, first.line))
         if rows and documents is not None:
-            table, notes = table_of(batch, rows, self.columns)
+            table, notes = table_of(batch, rows, self.columns, documents.table)
             encoded.documents = replace(documents, table=table)
             encoded.notes.update(notes)
             encoded.fields = fields_found(batch, rows[0]) if notes else None

@@ -80,6 +80,9 @@ def _parts(value: Any) -> Any:
         return [value.func]
     if isinstance(value, GetSetDescriptorType | MemberDescriptorType):
         return [value.__name__]
+    if type(value).__name__ == "Expression" and type(value).__module__.startswith("pyarrow."):
+        # Its printed form shortens long lists, and Arrow's release is no part of what it means.
+        return [bytes(value.__reduce__()[1][0])]
     reducer: Any = copyreg.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):

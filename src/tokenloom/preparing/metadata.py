@@ -38,17 +38,30 @@ def metadata_columns(metadata: Any) -> dict[str, str]:
     return dict(metadata)
 
 
+def refuse_text_columns(columns: dict[str, str]) -> None:
+    """Documents of vectors keep their sentences under these names."""
+    for column in sorted(columns.keys() & {"source_text", "target_text"}):
+        raise ConfigError(
+            f"The metadata column {column!r} is for the sentences of the vectors. Read those with {column}=, or keep "
+            f"the field under another name: metadata={{'text': {columns[column]!r}}}."
+        )
+
+
 def missing_note(column: str) -> str:
     """The note that counts the documents whose records lack a column's field."""
     return f"missing_metadata:{column}"
 
 
-def table_of(batch: RecordBatch, rows: list[int], columns: dict[str, str]) -> tuple[pa.Table, dict[str, int]]:
-    """The table of these rows of a batch, and notes on the fields that some of them lack."""
+def table_of(
+    batch: RecordBatch, rows: list[int], columns: dict[str, str], own: pa.Table | None = None
+) -> tuple[pa.Table, dict[str, int]]:
+    """The table of these rows, with the record type's `own` columns, and notes on the fields that some rows lack."""
     import pyarrow as pa
 
     lines = batch.lines[rows]
     arrays = {"file": file_column([batch.file], [len(rows)]), "line": _integers(lines, "int64")}
+    if own is not None:
+        arrays |= zip(own.column_names, own.columns, strict=True)
     notes = {}
     for column, name in columns.items():
         if (array := arrow_column(batch, name)) is not None:

@@ -14,15 +14,17 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def arrow_parts(file: str, row: int, batch: pa.RecordBatch, columns: Sequence[str]) -> Iterator[Raw]:
-    """A batch whose first row is `row`, in parts of about a megabyte."""
+def arrow_parts(
+    file: str, row: int, batch: pa.RecordBatch, columns: Sequence[str], target: int = BATCH_BYTES
+) -> Iterator[Raw]:
+    """A batch whose first row is `row`, in parts of about `target` bytes."""
     import pyarrow as pa
 
     size = batch.nbytes
-    if size > 2 * BATCH_BYTES and len(batch) > 1:
+    if size > 2 * target and len(batch) > 1:
         half = len(batch) // 2
-        yield from arrow_parts(file, row, batch.slice(0, half), columns)
-        yield from arrow_parts(file, row + half, batch.slice(half), columns)
+        yield from arrow_parts(file, row, batch.slice(0, half), columns, target)
+        yield from arrow_parts(file, row + half, batch.slice(half), columns, target)
     elif len(batch):
         if batch.get_total_buffer_size() > 2 * size:
             # A slice would be sent to a worker along with all that it was cut from.

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
@@ -29,6 +29,14 @@ _VERSION_KEYS = {"etag", "versionid", "generation", "md5hash", "content-md5", "d
 _VERSION_KEYS |= {"lastmodified", "last-modified", "last_modified", "updated", "created"}
 
 
+class Partition(NamedTuple):
+    """A column that a folder's name gives."""
+
+    name: str
+    value: str | int | None
+    type: str
+
+
 @dataclass(frozen=True)
 class InputFile:
     """A file to be read."""
@@ -43,6 +51,25 @@ class InputFile:
     compression: str | None
     stamp: str
     """Changes whenever the content does. Where a store gives no version, it is never the same twice."""
+    partitions: tuple[Partition, ...] = ()
+    rows: int | None = None
+    """How many of its first rows are read, if not all."""
+    reason: str = ""
+    """Why the others are not."""
+
+    def cut_to(self, rows: int | None, reason: str) -> "InputFile":
+        """The file of which only `rows` are read. Its stamp then covers all that decides its records."""
+        file = self if rows is None else replace(self, rows=rows, reason=reason)
+        return replace(file, stamp=f"{file.stamp}\n{file._selection}") if file._selection else file
+
+    @property
+    def stored_stamp(self) -> str:
+        """The part of the stamp that is about its bytes."""
+        return self.stamp.partition("\n")[0]
+
+    @property
+    def _selection(self) -> str:
+        return ascii([*map(tuple, self.partitions), self.rows, self.reason]) if self.partitions or self.reason else ""
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -57,8 +84,10 @@ class InputFile:
                 yield stream
 
     def content_hash(self) -> str:
-        """A hash of the bytes as stored."""
-        digest = xxhash.xxh3_128()
+        """A hash of the bytes as stored, and of the partitions and the limit that they are read under."""
+        digest = xxhash.xxh3_128(self._selection.encode())
+        if self.rows == 0:
+            return f"{digest.hexdigest()}-{self.size}"
         with self.open() as stream:
             while data := stream.read(BATCH_BYTES):
                 digest.update(data)

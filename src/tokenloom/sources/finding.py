@@ -24,6 +24,7 @@ from tokenloom.sources.files import (
     store_of,
     without_query,
 )
+from tokenloom.sources.partitions import with_partitions
 
 _WILDCARD = re.compile(r"[*?\[]")
 _PATH_MARK = re.compile(r"[/\\*]|\.[A-Za-z]\w{0,7}$")
@@ -62,7 +63,7 @@ def find_files(inputs: Any, *, exclude: str | os.PathLike[str] | None = None) ->
     counts = Counter(os.path.normpath(file.location) for file in files)
     if repeats := [file.path for file in files if counts[os.path.normpath(file.location)] > 1]:
         _warn(f"{repeats[0]} is named more than once in inputs, and is read each time.")
-    return files
+    return with_partitions(files)
 
 
 def _are_paths(items: Sequence[Any]) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,18 @@ ITERABLE = "<iterable>"
 BATCH_BYTES = 1 << 20
 MAX_RECORD_BYTES = 1 << 30
 
+FILTERED = "filtered"
+OVER_LIMIT = "over_limit"
+
 Record = dict[str, Any]
+
+
+class Limits(NamedTuple):
+    """The most that is read of the whole input."""
+
+    files: int | None = None
+    row_groups: int | None = None
+    rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,15 +49,30 @@ class Reading:
     """What one record of a text file is: the "file", a "line" or a "paragraph"."""
     keep_blank: bool = False
     """Whether a blank line, or a blank file, of text is a record."""
+    filter: Any = field(default=None, compare=False)
+    """An Arrow expression that records must meet."""
+    limits: Limits = field(default_factory=Limits)
+    """These take effect through `narrowed`."""
+    batch_bytes: int = BATCH_BYTES
+    """About how much of a Parquet file is read at a time."""
 
     def __post_init__(self) -> None:
         require_choice("split", self.split, ("file", "line", "paragraph"))
 
     def needed(self, columns: Sequence[str]) -> list[str]:
-        """The columns that hold the fields. All of them if none does, so that an error can list them."""
-        fields = self.fields or ()
-        chosen = [name for name in columns if any(f"{field}.".startswith(f"{name}.") for field in fields)]
-        return chosen or list(columns)
+        """The columns of the fields and the filter. All if none holds a field, so that an error can list them."""
+        fields, tested = self.fields or (), self.filtered_by(columns)
+        chosen = {name for name in columns if any(f"{field}.".startswith(f"{name}.") for field in fields)}
+        return [name for name in columns if not chosen or name in chosen or name in tested]
+
+    def filtered_by(self, columns: Sequence[str]) -> list[str]:
+        """The columns that the filter mentions. Arrow does not list an expression's fields, but it prints them."""
+        if self.filter is None:
+            return []
+        text = str(self.filter)
+        return [
+            name for name in columns if isinstance(name, str) and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)
+        ]
 
 
 class Bad(NamedTuple):
@@ -102,6 +129,8 @@ class RecordBatch:
         """The names of all of a table's columns, those that were not read included."""
         self.consumed = 0
         """The bytes of the file, as stored, that were used up. It is 0 for an iterable."""
+        self.left_out: dict[str, int] = {}
+        """How many further rows were passed over, by reason."""
         self._records = records
 
     def __len__(self) -> int:
@@ -127,6 +156,7 @@ class Raw:
     """Its bytes in memory, roughly."""
     consumed: int = 0
     bad: Sequence[Bad] = ()
+    left_out: Mapping[str, int] = field(default_factory=dict)
 
 
 def no_records(raw: Raw, reading: Reading) -> RecordBatch:

@@ -8,7 +8,18 @@ from typing import Any, BinaryIO
 from tokenloom.sources import iterables, json_records, tables, text
 from tokenloom.sources.content import Content, count_lines, head_fault
 from tokenloom.sources.files import InputFile, is_web
-from tokenloom.sources.types import BATCH_BYTES, Block, Piece, Raw, Reading, RecordBatch, Unreadable, no_records
+from tokenloom.sources.filtering import filtered
+from tokenloom.sources.types import (
+    BATCH_BYTES,
+    OVER_LIMIT,
+    Block,
+    Piece,
+    Raw,
+    Reading,
+    RecordBatch,
+    Unreadable,
+    no_records,
+)
 
 MIN_PIECE_BYTES = 4 << 20
 MAX_PIECE_BYTES = 256 << 20
@@ -27,7 +38,7 @@ def iter_pieces(file: InputFile, reading: Reading) -> Iterator[Piece]:
         from tokenloom.sources import parquet
 
         yield from parquet.cut(file, reading, target)
-    elif file.format == "text" and reading.split == "file":
+    elif file.rows == 0 or (file.format == "text" and reading.split == "file"):
         yield Piece(file, 0, file.size, 1, file.size)
     elif file.compression:
         yield Piece(file, 0, file.size, 1, file.size, serial=file.size > target // 4)
@@ -56,6 +67,9 @@ def read(source: Piece | Block | Iterable[Any], reading: Reading) -> Iterator[Re
     """The records of a piece, a block or an iterable. A batch may hold none, and only `bad` or `consumed`."""
     for part in source.parts if isinstance(source, Block) else _parts(source, reading):
         batch = part.parse(part, reading)
+        if reading.filter is not None and len(batch):
+            batch = filtered(batch, reading)
+        batch.left_out.update(part.left_out)
         batch.bad = sorted([*batch.bad, *part.bad])
         batch.consumed = part.consumed
         yield batch
@@ -95,6 +109,10 @@ def _parts(source: Piece | Iterable[Any], reading: Reading) -> Iterator[Raw]:
         return
     left, line = source.size, source.first_line
     nothing = Raw(no_records, source.file.path, line, None, 0)
+    if source.file.rows == 0 and source.file.reason == OVER_LIMIT:
+        # Its rows could be counted only by opening it, which a limit is there to avoid.
+        yield replace(nothing, consumed=left, left_out={"file_over_limit": 1})
+        return
     with source.file.open() as stream:
         try:
             for part in _file_parts(stream, source, reading):
