@@ -5,6 +5,7 @@ import pkgutil
 import runpy
 import sys
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import orjson
@@ -14,7 +15,7 @@ import tokenloom
 from tokenloom.checks import require_choice
 from tokenloom.errors import ConfigError
 
-RECORDS = ("text", "tokens")
+RECORDS = ("text", "tokens", "completion", "marked", "chat", "preference")
 """The record types: the public classes' names in lower case. `--set` reaches all of their fields."""
 
 _RECORD, _TOKENS = "Records", "Tokenizer"
@@ -26,7 +27,12 @@ SplitOption = Annotated[
 ]
 SetOption = Annotated[
     list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="Any other argument of the record type.", rich_help_panel=_RECORD),
+    Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Any other argument, as text or JSON; template=@FILE.",
+        rich_help_panel=_RECORD,
+    ),
 ]
 TransformOption = Annotated[
     str | None,
@@ -62,7 +68,10 @@ def as_paths(inputs: list[str]) -> list[os.PathLike[str]]:
 def record_from(name: str, settings: list[str] | None, **options: str | None) -> Any:
     """The record that `--record`, `--set` and the options with names of their own describe."""
     kind = getattr(tokenloom, require_choice("--record", name.lower(), RECORDS).title())
-    return kind(**settings_for(kind, f"--record {name}", settings, **options))
+    arguments = settings_for(kind, f"--record {name}", settings, **options)
+    if str(arguments.get("template")).startswith("@"):
+        arguments["template"] = _text_in(arguments["template"][1:])
+    return kind(**arguments)
 
 
 def settings_for(kind: Any, chosen_by: str, settings: list[str] | None, **options: Any) -> dict[str, Any]:
@@ -106,6 +115,13 @@ def transform_from(reference: str | None) -> Any:
             f"--transform {reference} cannot be loaded ({type(error).__name__}: {error}). "
             "Give FILE.py:NAME or MODULE:NAME."
         ) from None
+
+
+def _text_in(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--set template=@{path} cannot be read ({error}). Give a UTF-8 file of Jinja.") from None
 
 
 def _value(text: str) -> Any:

@@ -35,9 +35,7 @@ class Dialect:
         self._render = render
         self._needs_parts, self.needs_tools = self._learn_basics()
         self._takes_parts: dict[str, bool] = {}
-        self._no_content: str | None = ""
-        self._takes_object, self._takes_string = True, True
-        self._learn_calls()
+        self._takes_object, self._takes_string = self._learn_arguments()
 
     def adapt(self, message: Message) -> Message:
         """`message` as the template wants it."""
@@ -49,7 +47,7 @@ class Dialect:
             message = message | {"content": [{"type": "text", "text": content}]}
         if "tool_calls" in message:
             calls = [call | {"function": self._function(call["function"])} for call in message["tool_calls"]]
-            message = message | {"tool_calls": calls, "content": message["content"] or self._no_content}
+            message = message | {"tool_calls": calls}
         return message
 
     def probe(self, messages: list[Message], prompt: bool = False, tools: bool = False) -> str:
@@ -86,21 +84,18 @@ class Dialect:
             self._takes_parts[role] = "".join(self._try(listed).split()) == "".join(self._try(plain).split()) != ""
         return self._takes_parts[role]
 
-    def _learn_calls(self) -> None:
+    def _learn_arguments(self) -> tuple[bool, bool]:
+        """Whether a call's arguments may be an object, and whether they may be JSON text."""
         arguments = {"key": ARGUMENT}
-        for nothing in ("", None):
-            texts = []
-            for form in (arguments, json_text(arguments)):
-                call = _CALL | {"function": {"name": "probe", "arguments": form}}
-                turn = TOOL_CHAT[1] | {"content": nothing, "tool_calls": [call]}
-                texts.append(self._try([self.adapt(CHAT[0]), turn], tools=True))
-            if any(ARGUMENT in text for text in texts):
-                self._no_content = nothing
-                # A string must not be quoted once more, nor an object printed as Python does.
-                verbatim = json_text(arguments) in texts[1]
-                self._takes_object = ARGUMENT in texts[0] and not (verbatim and str(arguments) in texts[0])
-                self._takes_string = not self._takes_object or (verbatim and json_text(arguments) in texts[0])
-                return
+        spelled, texts = json_text(arguments), []
+        for form in (arguments, spelled):
+            ask, turn = (_in_parts(message) if self._needs_parts else message for message in TOOL_CHAT[:2])
+            call = _CALL | {"function": {"name": "probe", "arguments": form}}
+            texts.append(self._try([ask, turn | {"tool_calls": [call]}], tools=True))
+        # Text must not be quoted once more, nor an object printed as Python does.
+        if spelled in texts[1] and (ARGUMENT not in texts[0] or str(arguments) in texts[0]):
+            return False, True
+        return True, texts[0] == texts[1]
 
     def _function(self, function: Message) -> Message:
         arguments = function["arguments"]

@@ -46,7 +46,7 @@ class Draft:
         role, content = message["role"], message["content"]
         kept = self._style.answers if role == "assistant" else self._style.others
         owner = place, f"{role}_content"
-        result = {"role": role}
+        result: Message = {"role": role}
         for key, value in message.items() if len(message) > 2 else ():
             if key == REASONING[0]:
                 result[key] = self._words(value, kept, (place, "reasoning"))
@@ -54,11 +54,12 @@ class Draft:
                 result[key] = self._guarded(value, 0)
         if isinstance(content, list):
             result["content"] = [part | {"text": self._words(part["text"], kept, owner)} for part in content]
-        elif content and not content.isspace():
-            result["content"] = self._words(content, kept, owner)
-        else:
-            anchored = self._style.blanks and "tool_calls" not in message
-            result["content"] = self._stand_in(content, (place, "")) if anchored else content
+            return result
+        count = len(self.texts)
+        result["content"] = self._words(content, kept, owner)
+        if count == len(self.texts) and self._style.blanks and "tool_calls" not in message:
+            words = content.rstrip()
+            result["content"] = words + self._stand_in(content[len(words) :], (place, ""))
         return result
 
     def _words(self, text: str, kept: re.Pattern[str], owner: tuple[int, str]) -> str:
@@ -106,13 +107,7 @@ class Outline:
         if max(self._numbers, default=-1) >= len(draft.texts):
             raise BadRecord("turn_not_found", f"The chat template or its arguments spell {STAND_IN}. Remove that.")
         edges = [0, *accumulate(len(run) + index % 2 * (len(STAND_IN) + 1) for index, run in enumerate(runs))]
-        extents: list[Span | None] = [None] * len(draft.messages)
-        for number, start, stop in zip(self._numbers, edges[1::2], edges[2::2], strict=False):
-            if (place := draft.owners[number][0]) != _NO_MESSAGE:
-                content, earlier = draft.messages[place]["content"], extents[place]
-                edge = content.partition(text[start:stop])[2] if isinstance(content, str) else ""
-                stop += len(edge) * (edge.isspace() and text.startswith(edge, stop))
-                extents[place] = earlier[0] if earlier else start, stop
+        extents = _extents(text, draft, zip(self._numbers, edges[1::2], edges[2::2], strict=False))
         starts = edges[::2]
 
         def relative(position: int) -> Span:
@@ -154,6 +149,21 @@ class Outline:
         """The runs of that text which people wrote."""
         ends = [start + len(piece) for start, piece in zip(starts, self._pieces, strict=True)]
         return [(start, stop) for start, stop in zip(ends, starts[1:], strict=False) if start < stop]
+
+
+def _extents(text: str, draft: Draft, stand_ins: Iterable[tuple[int, int, int]]) -> list[Span | None]:
+    """Where each message's words lie in an outline, given each stand-in's number, start and stop."""
+    found: dict[int, list[Span]] = {}
+    for number, start, stop in stand_ins:
+        found.setdefault(draft.owners[number][0], []).append((start, stop))
+    extents: list[Span | None] = [None] * len(draft.messages)
+    for place in found.keys() - {_NO_MESSAGE}:
+        (start, stop), content = found[place][-1], draft.messages[place]["content"]
+        # White space and kept words may follow the last stand-in.
+        rest = content.partition(text[start:stop])[2] if isinstance(content, str) else ""
+        kept = next((tail for tail in (rest, rest.rstrip()) if text.startswith(tail, stop)), "")
+        extents[place] = found[place][0][0], stop + len(kept)
+    return extents
 
 
 def _forms(text: str) -> list[str]:

@@ -46,11 +46,12 @@ class ChatTemplate:
         self._hazards = any_of({*special, *self._turns.marks, STAND_IN})
         marks = any_of(self._turns.marks)
         sought = {text for text in self._program.sought if not marks.search(text) and not text.isidentifier()}
-        tags = {text for text in sought if re.fullmatch(TAG, text.strip())}
+        tags = {text.strip() for text in sought if re.fullmatch(TAG, text.strip())} - special
+        plain = {text for text in sought if not self._special.search(text)}
         # The first style suits nearly all chats, and gives few shapes.
         self._styles = [
-            Style(any_of(kept), any_of(text for text in kept if not self._special.search(text)), blanks)
-            for kept, blanks in [({tag.strip() for tag in tags}, True), (sought, False)]
+            Style(any_of(tags | self._turns.prefilled), any_of(tags), blanks=True),
+            Style(any_of(sought | self._turns.prefilled), any_of(plain), blanks=False),
         ]
         self._outlines: dict[str, Outline] = {}
         self._remembered = 0

@@ -23,6 +23,8 @@ from tokenloom.records.protocol import BadRecord
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 """What looks like a template's own word, whether or not it is one token."""
 
+THINK = ("<think>", "</think>")
+
 Span = tuple[int, int]
 _MOVABLE = ("system", "developer")
 """Templates put these messages where they like: at the top, or into the last question."""
@@ -35,6 +37,12 @@ class _Opening(NamedTuple):
     """The part that every turn begins with."""
     prefill: str
     """The rest, such as `<think>`, which is unscored as far as a turn has it."""
+
+    @staticmethod
+    def of(header: str, prefill: str) -> "_Opening":
+        """Whatever opens or closes reasoning is prefill, since a turn with reasoning has it in another place."""
+        cut = min((header.index(tag) for tag in THINK if tag in header), default=len(header))
+        return _Opening(header[:cut], header[cut:] + prefill)
 
 
 class Turns:
@@ -56,7 +64,9 @@ class Turns:
         # After any other message, only what the generation prompt itself adds can be relied on.
         closing = self._common(plain, prompt) if self._prompts else self._first_tag(gaps[0])
         header = self._common(*gaps, prompt if self._prompts else gaps[0]).removeprefix(closing)
-        self._bare = _Opening(header.lstrip(), self._after_user.prefill)
+        self._bare = _Opening(_Opening.of(header.lstrip(), "").header, self._after_user.prefill)
+        # DeepSeek V4 prompts with `<think>`, and shows earlier turns as if they had been prompted with `</think>`.
+        self._may_skip_thinking = self._after_user.prefill == THINK[0]
 
         last = _between(whole, ANSWER_AGAIN)
         self._stops = self._answer_stops(last, _between(whole, ANSWER, ASK_AGAIN))
@@ -66,6 +76,8 @@ class Turns:
         marks = [self._after_user.header, self._after_tool.header if self._after_tool else "", *self._stops, *own]
         self.marks = {tag for mark in marks for tag in self._tag.findall(mark) or [mark.strip()] if tag}
         """The words by which turns are found. A user's text must be kept from passing for them."""
+        self.prefilled = {*THINK, *self._tag.findall(self._after_user.prefill)} - self.marks
+        """The words with which an answer may repeat the generation prompt, or set its reasoning apart."""
 
     def find(self, text: str, messages: Sequence[Message], extents: Sequence[Span | None]) -> dict[int, Span]:
         """The turn of each assistant's message. `extents` says where in `text` each message's words lie."""
@@ -79,20 +91,13 @@ class Turns:
                 calls = "tool_calls" in messages[place]
                 before = extents[place - 1] if place else None
                 low, high = max(position, before[1] if before else 0), limits[place]
-                after_tool = before is not None and roles[place - 1] == "tool"
-                start = self._start(text, low, high, after_tool, calls and before is not None)
-                stops = self._call_stops if calls else self._stops
-                end = None if start is None else _end(text, stops, extent[1] if extent else start, limits[place + 1])
-                if (
-                    start is None
-                    or end is None
-                    or any(e and start < e[1] and e[0] < end for e in _near(extents, place))
-                ):
-                    raise BadRecord(
-                        "turn_not_found",
-                        f"The chat template does not set messages[{place}] apart as a turn of the assistant, so what "
-                        "to score is unknown. Check the order of the roles, or give another template=.",
-                    )
+                start = self._start(text, low, high, roles[place - 1] if before else None, calls)
+                if start is None:
+                    raise _not_found(place)
+                low, high = extent[1] if extent else start, limits[place + 1]
+                end = (calls and _end(text, self._call_stops, low, high)) or _end(text, self._stops, low, high)
+                if not end or any(other and start < other[1] and other[0] < end for other in _near(extents, place)):
+                    raise _not_found(place)
                 turns[place], position = (start, end), end
             elif extent:
                 position = max(position, extent[1])
@@ -100,20 +105,22 @@ class Turns:
             turns[len(roles) - 1] = turns[len(roles) - 1][0], len(text.rstrip())
         return turns
 
-    def _start(self, text: str, low: int, high: int, after_tool: bool, may_lack_header: bool) -> int | None:
+    def _start(self, text: str, low: int, high: int, after: str | None, calls: bool) -> int | None:
+        """Where a turn starts. `after` is the role of the message before it, if that one's words end at `low`."""
         if low > high:
             return None
-        opening = self._after_tool if after_tool and self._after_tool else self._after_user
-        for header, prefill in (opening, self._bare):
+        opening = self._after_tool if after == "tool" and self._after_tool else self._after_user
+        for header, prefill in (opening, self._bare) if after in ("user", "tool") else (self._bare, opening):
             core = header.rstrip()
             if header and (found := text.find(core or header, low, high)) >= 0:
-                return self._past(text, found + len(core), high, header[len(core) :] + prefill)
-        # DeepSeek gives a header to the first call of a chat only.
-        return self._past(text, low, high, opening.header) if may_lack_header and not self._bare_is_all else None
-
-    @property
-    def _bare_is_all(self) -> bool:
-        return self._after_tool is None or self._after_tool.header.endswith(self._bare.header)
+                found += len(core)
+                if self._may_skip_thinking and text.startswith(THINK[1], found):
+                    return found + len(THINK[1])
+                return self._past(text, found, high, header[len(core) :] + prefill)
+        # DeepSeek gives no header after a tool's result, nor to any call but a chat's first.
+        if calls and after and self._after_tool and not self._after_tool.header.endswith(self._bare.header):
+            return self._past(text, low, high, opening.header)
+        return None
 
     def _past(self, text: str, position: int, high: int, supplied: str) -> int:
         """The place after as much of `supplied` as stands at `position`."""
@@ -131,7 +138,7 @@ class Turns:
                 f"The chat template's generation prompt, {prompt!r:.120}, does not begin as the assistant's turns do, "
                 f"{gaps[0]!r:.120}, so what to score is unknown. Give another template=."
             )
-        return _Opening(header, prefill)
+        return _Opening.of(header, prefill)
 
     def _opening_after_tool(self) -> _Opening | None:
         whole = self._dialect.probe(TOOL_CHAT, tools=True)
@@ -142,7 +149,7 @@ class Turns:
             return None
         # The call's id may stand before the first tag.
         tag = self._tag.search(header)
-        return _Opening(header[tag.start() if tag else 0 :], prompt[len(header) :] if self._prompts else "")
+        return _Opening.of(header[tag.start() if tag else 0 :], prompt[len(header) :] if self._prompts else "")
 
     def _answer_stops(self, last: str, middle: str) -> list[str]:
         common = self._common(last, middle)
@@ -171,6 +178,14 @@ class Turns:
                 break
             shared.append(words[0])
         return "".join(shared)
+
+
+def _not_found(place: int) -> BadRecord:
+    return BadRecord(
+        "turn_not_found",
+        f"The chat template does not set messages[{place}] apart as a turn of the assistant, so what to score is "
+        "unknown. Check the order of the roles, or give another template=.",
+    )
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
