@@ -105,21 +105,15 @@ def _build(
         for split, part in zip(SPLITS, parts, strict=True):
             store(byte_documents(part, vocab, by_line=document == "line"), vocab, folder / split)
     else:
-        groups = _as_text(groups, folder / "text") if recipe.is_bytes else groups
+        groups = _as_text(data, folder / "text") if recipe.is_bytes else groups
         tokenizer = tokenizer or _own_vocab(recipe, data, groups, progress)
         for split, paths in zip(SPLITS, groups, strict=True):
             if document == "article":
                 store(article_documents(paths[0], tokenizer), tokenizer, folder / split)
-            elif document == "file" and isinstance(tokenizer, Vocab):
+            elif document == "file" and tokenizer._reads_lines:
                 store((file_document(path, tokenizer) for path in paths), tokenizer, folder / split)
             else:
-                prepare(
-                    paths,
-                    folder / split,
-                    tokenizer=tokenizer,
-                    record=Text(split=document, keep_blank=isinstance(tokenizer, Vocab)),
-                    progress=progress,
-                )
+                prepare(paths, folder / split, tokenizer=tokenizer, record=Text(split=document), progress=progress)
     data.require_unchanged()
     (folder / _STARTED).unlink()
 
@@ -134,12 +128,13 @@ def _own_vocab(recipe: Recipe, data: Source, groups: list[list[Path]], progress:
     return load_tokenizer(vocab, parse_special=True)
 
 
-def _as_text(groups: list[list[Path]], folder: Path) -> list[list[Path]]:
+def _as_text(data: Source, folder: Path) -> list[list[Path]]:
     """The splits of a preset of bytes as text files, for a tokenizer to read."""
 
     def fill(partial: Path) -> None:
-        for split, part in zip(SPLITS, read_parts(groups, whole_characters=True), strict=True):
+        for split, part in zip(SPLITS, read_parts(data.groups(), whole_characters=True), strict=True):
             (partial / f"{split}.txt").write_bytes(part.data)
+        data.require_unchanged()
 
     filled(folder, fill)
     return [[folder / f"{split}.txt"] for split in SPLITS]

@@ -19,7 +19,7 @@ def fetch(download: Download, folder: Path, max_bytes: int, progress: bool | Non
     if path.exists():
         return path
     try:
-        import pooch
+        import pooch  # type: ignore[import-untyped, unused-ignore]
     except ImportError:
         raise ConfigError("Downloading needs pooch. Run `pip install pooch`, or give the preset a source.") from None
     faults = []

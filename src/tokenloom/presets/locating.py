@@ -26,8 +26,8 @@ class Source:
         self._recipe, self._cache = recipe, cache
         self._layouts = [recipe.files, *([_RAW] if recipe.is_bytes else []), _PLAIN]
         download = partial(fetch, folder=cache / "downloads", max_bytes=recipe.max_bytes, progress=progress)
-        remote = source is None or (isinstance(source, str) and is_web(source))
-        if remote:
+        self._fetched = source is None or (isinstance(source, str) and is_web(source))
+        if self._fetched:
             mirror = Download(f"{digest_json(source)[:12]}-{recipe.archive.name}", None, None, (source,))
             source = download(recipe.archive if source is None else mirror)
         elif not isinstance(source, str | os.PathLike) or not os.fspath(source) or is_url(os.fspath(source)):
@@ -43,7 +43,7 @@ class Source:
             self._listing: Path | None = None
             if recipe.listing and needs_listing:
                 near = [*self._roots(path), path.parent]
-                self._listing = download(recipe.listing) if remote else self._beside(near, recipe.listing)
+                self._listing = download(recipe.listing) if self._fetched else self._beside(near, recipe.listing)
         given = [*self._groups, [self._listing] if self._listing else []]
         self._files = {path: text_file(path) for group in given for path in group}
         hashes = {path: file.content_hash() for path, file in self._files.items()}
@@ -78,8 +78,13 @@ class Source:
         patterns += [recipe.listing.name] if recipe.listing else []
 
         def fill(folder: Path) -> None:
-            unpack(self._path, patterns, recipe.max_bytes, folder)
-            self._find(folder)
+            try:
+                unpack(self._path, patterns, recipe.max_bytes, folder)
+                self._find(folder)
+            except InputError:
+                if self._fetched:  # Otherwise a mirror's error page would be kept for ever.
+                    self._path.unlink(missing_ok=True)
+                raise
             self.require_unchanged()
 
         return filled(self._cache / "unpacked" / f"{recipe.name}-{self._archive_hash}", fill)

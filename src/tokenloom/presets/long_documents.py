@@ -26,8 +26,8 @@ def article_documents(path: Path, tokenizer: Tokenizer) -> Iterator[Batch]:
 def file_document(path: Path, tokenizer: Tokenizer) -> Batch:
     """A file as one document, for a tokenizer that takes each line by itself."""
     parts = [
-        _encoded("".join([f"{record['text']}\n" for record in batch.records]), tokenizer, path, int(batch.lines[0]))
-        for batch in file_batches(text_file(path), _BY_LINE)
+        _encoded(batch.records[0]["text"], tokenizer, path, int(batch.lines[0]))
+        for batch in file_batches(text_file(path), _BY_LINE, joined=True)
         if len(batch)
     ]
     return _document(np.concatenate(parts or [np.empty(0)]), path, 1)

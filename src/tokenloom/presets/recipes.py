@@ -75,7 +75,12 @@ _ALL = (
     ),
     Recipe(
         "wikitext-103",
-        _published("wikitext-103-v1.zip", 190_229_076, "sha1:0aec09a7537b58d4bb65362fee27650eeaba625a", *_WIKITEXT),
+        _published(
+            "wikitext-103-v1.zip",
+            190_229_076,
+            "sha256:242ba0f20b329cfdf1ccc61e9e9e5b59becf189db7f7a81cd2a0e2fc31539590",
+            *_WIKITEXT,
+        ),
         "wikitext-103",
         _WIKI_FILES,
         267_735,

@@ -44,7 +44,7 @@ def _shards(batches: Iterable[Batch]) -> Iterator[Documents]:
     size = 0
     for (values, offsets), file, lines in batches:
         if rows := np.flatnonzero(np.diff(offsets)).tolist():
-            table, _ = table_of(RecordBatch(file, lines), rows, {})
+            table, _ = table_of(RecordBatch(file, lines), rows, {}, None)
             held.append(Documents(values, np.append(offsets[rows], offsets[-1]), table=table))
         if (size := size + values.nbytes) >= SHARD_BYTES:
             yield Documents.join(held)

@@ -42,6 +42,8 @@ class Tokenizer(ABC):
     """Jinja texts by name. A lone template is called "default"."""
     special_tokens: Mapping[str, str] = MappingProxyType({})
     """Spellings by the names that chat templates use, such as "eos_token"."""
+    _reads_lines = False
+    """Whether it frames each line of a text, blank ones too. Its `InputError` then gives the line within the text."""
 
     @property
     def added_tokens(self) -> Sequence[AddedToken]:

@@ -13,14 +13,15 @@ import numpy as np
 import orjson
 from numpy.typing import ArrayLike
 
-from tokenloom.arrays import Array, Ints, Ragged, id_dtype, interval_at, offsets_of
+from tokenloom.arrays import Array, Ints, Ragged, id_dtype, interval_at
 from tokenloom.checks import require_choice, require_flags, require_int
 from tokenloom.errors import ConfigError, InputError
 from tokenloom.tokenizing.framing import digest, join_rows
 from tokenloom.tokenizing.protocol import SETTINGS_FILE, Tokenizer
 from tokenloom.tokenizing.vocab_building import MARKERS, PAD, Default, checked_rules, checked_specials, ranked
 from tokenloom.tokenizing.vocab_reading import read_listing, take_census
-from tokenloom.tokenizing.words import UNKNOWN, Rules, count_lines, runs, split_run
+from tokenloom.tokenizing.word_table import WordTable
+from tokenloom.tokenizing.words import UNKNOWN, Rules, Symbols, lines_of, split_run
 
 _SYMBOLS_FILE = "vocab.json"
 _EOS = Default("eos")
@@ -101,7 +102,7 @@ class Vocab(Tokenizer):
         require_flags(progress=False if progress is None else progress)
         census = take_census(inputs, field, rules, progress)
         vocab = cls(ranked(census, first, min_count, max_size, in_all=normalize), rules, markers)
-        ids, vocab.counts = vocab._look_up(census.symbols), np.zeros(len(vocab), np.int64)
+        ids, vocab.counts = vocab._look_up(Symbols.of(census.symbols)), np.zeros(len(vocab), np.int64)
         np.add.at(vocab.counts, ids[ids >= 0], census.counts[ids >= 0])
         np.add.at(vocab.counts, vocab._before + vocab._after, census.lines)
         return vocab
@@ -159,7 +160,7 @@ class Vocab(Tokenizer):
         return f"<{self.name}, markers={self._markers!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_ids"}
+        return {key: value for key, value in vars(self).items() if key not in ("_ids", "_table")}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -223,10 +224,16 @@ class Vocab(Tokenizer):
     def _ids(self) -> dict[str, int]:
         return dict(zip(self.symbols, range(len(self.symbols)), strict=True))
 
-    def _look_up(self, symbols: list[str]) -> Ints:
+    @cached_property
+    def _table(self) -> WordTable:
+        return WordTable(self.symbols)
+
+    def _look_up(self, symbols: Symbols) -> Array:
         """The id that each symbol has in a text, or -1."""
         unknown = -1 if self.unk_id is None else self.unk_id
-        ids = np.fromiter(map(self._ids.get, symbols, repeat(unknown)), np.int64, len(symbols))
+        ids, missed = self._table.find(symbols)
+        texts, places = symbols.distinct(missed)
+        ids[missed] = np.fromiter(map(self._ids.get, texts, repeat(unknown)), ids.dtype, len(texts))[places]
         for reserved in () if self._parse_special else self._reserved:
             ids[ids == reserved] = unknown
         return ids
@@ -235,20 +242,22 @@ class Vocab(Tokenizer):
         dtype = id_dtype(len(self))
         if self._rules.unit == "byte":
             return join_rows([self._encode_bytes(text.encode()) for text in texts], dtype)
-        frame = np.array(before + after, dtype)
-        first_lines = offsets_of(list(map(count_lines, texts)))
-        parts, lengths, done = [np.empty(0, dtype)], [np.empty(0, np.int64)], 0
-        for run in runs(texts):
-            symbols, indices, offsets = split_run(run, self._rules)
+        # Between two lines come the markers that end one and start the next. The last line starts no other.
+        between = np.array(after + before, dtype)
+        first_lines, runs = lines_of(texts)
+        parts, line_ends, lines, words = [np.array(before, dtype)], [np.zeros(1, np.int64)], 0, 0
+        for symbols, ends in (window for run in runs for window in split_run(run, self._rules)):
             ids = self._look_up(symbols)
-            if len(missing := np.flatnonzero(ids < 0)):
-                line = done + interval_at(offsets, np.argmax(indices == missing[0]))
-                raise self._unknown(symbols[missing[0]], int(line - first_lines[interval_at(first_lines, line)]) + 1)
-            places = np.repeat(np.stack([offsets[:-1], offsets[1:]], axis=1), [len(before), len(after)], axis=1)
-            parts.append(np.insert(ids.astype(dtype).take(indices), places.ravel(), np.tile(frame, len(places))))
-            lengths.append(np.diff(offsets) + len(frame))
-            done += len(places)
-        return Ragged(np.concatenate(parts), offsets_of(np.concatenate(lengths))[first_lines])
+            if ids.min(initial=0) < 0:
+                missing = ids.argmin(keepdims=True)
+                line = lines + ends.searchsorted(missing[0], "right")
+                line -= first_lines[interval_at(first_lines, line)]
+                raise self._unknown(symbols.distinct(missing)[0][0], int(line) + 1)
+            parts.append(np.insert(ids.astype(dtype), ends.repeat(len(between)), np.tile(between, len(ends))))
+            line_ends.append(words + ends)
+            lines, words = lines + len(ends), words + len(ids)
+        offsets = np.concatenate(line_ends)[first_lines] + first_lines * len(between)
+        return Ragged(np.concatenate(parts)[: offsets[-1]], offsets)
 
     def _encode_bytes(self, data: bytes) -> Array:
         """The ids of raw bytes. A vocabulary of bytes that lacks the line feed drops it."""

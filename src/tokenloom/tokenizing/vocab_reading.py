@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.errors import ConfigError, InputError
 from tokenloom.progress import Progress, progress_bar
-from tokenloom.sources import InputFile, Piece, Reading, RecordBatch, cut, find_files, read
-from tokenloom.tokenizing.words import Rules, runs, split_run
+from tokenloom.sources import InputFile, Piece, Reading, RecordBatch, blocks, cut, find_files, read
+from tokenloom.tokenizing.word_table import WordTable
+from tokenloom.tokenizing.words import Rules, count_lines, runs, split_run
 
 _MAX_THREADS = 4
 """Reading holds the interpreter's lock, and cannot feed more."""
@@ -31,19 +32,65 @@ class Census(NamedTuple):
 def take_census(inputs: Any, field: str, rules: Rules, progress: bool | None) -> Census:
     """Count the symbols of anything that `prepare` reads. Memory grows with the distinct symbols alone."""
     files = find_files(inputs)
-    places: dict[str, int] = defaultdict(count().__next__)
-    counts, lines = np.zeros(0, np.int64), 0
+    counter = _Counter(rules)
     with progress_bar("Counting", sum(file.size for file in files) if files else None, progress) as bar:
-        for part in _counted_runs(_texts(inputs, files, field, bar), rules):
-            found = np.fromiter(map(places.__getitem__, part.symbols), np.int64, len(part.symbols))
-            if len(places) > len(counts):
-                counts = np.pad(counts, (0, len(places)))
-            np.add.at(counts, found, part.counts)
-            lines += part.lines
-    if not places:
+        texts = _texts(inputs, files, field, bar)
+        if rules.normalize and rules.unit == "character":
+            # A line break is white space, which this form counts as a space. Blank lines keep the number of lines.
+            texts = (text.replace("\n", " ") + "\n" * count_lines(text) for text in texts)
+        counter.count(texts)
+    if not counter.ids:
         source = ", ".join(file.path for file in files[:3]) if files else "the input"
         raise InputError(f"There is nothing to count in {source}: it holds only white space. Check the input.")
-    return Census(list(places), counts[: len(places)], lines)
+    return Census(list(counter.ids), counter.counts[: len(counter.ids)], counter.lines)
+
+
+class _Found(NamedTuple):
+    """The ids of the symbols that a table knew, and a census of the others."""
+
+    ids: Array
+    others: Census
+
+
+class _Counter:
+    """Threads look symbols up in a table of those seen so far. Their results are added in order."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.ids: dict[str, int] = defaultdict(count().__next__)
+        self.counts, self.lines = np.zeros(0, np.int64), 0
+        self._rules, self._table, self._missed = rules, WordTable([]), 0
+
+    def count(self, texts: Iterator[str]) -> None:
+        threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        waiting: deque[Future[list[_Found]]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for run in runs(texts):
+                waiting.append(pool.submit(self._find, run, self._table))
+                if len(waiting) > threads:
+                    self._add(waiting.popleft().result())
+            for future in waiting:
+                self._add(future.result())
+
+    def _find(self, run: list[str], table: WordTable) -> list[_Found]:
+        found = []
+        for symbols, line_ends in split_run(run, self._rules):
+            ids, missed = table.find(symbols)
+            others, places = symbols.distinct(missed)
+            found.append(_Found(np.delete(ids, missed), Census(others, np.bincount(places), len(line_ends))))
+        return found
+
+    def _add(self, found: list[_Found]) -> None:
+        for ids, others in found:
+            other_ids = np.fromiter(map(self.ids.__getitem__, others.symbols), np.int64, len(others.symbols))
+            if len(self.ids) > len(self.counts):
+                self.counts = np.pad(self.counts, (0, len(self.ids)))
+            np.add.at(self.counts, ids, 1)
+            self.counts[other_ids] += others.counts
+            self.lines += others.lines
+            self._missed += len(other_ids)
+        # A new table costs about as much as a miss for each symbol, and helps only if it is larger.
+        if self._missed > len(self.ids) > self._table.size:
+            self._table, self._missed = WordTable(self.ids), 0
 
 
 def read_listing(path: Any) -> dict[str, int | None]:
@@ -64,10 +111,16 @@ def read_listing(path: Any) -> dict[str, int | None]:
     return listed
 
 
-def file_batches(file: InputFile, reading: Reading) -> Iterator[RecordBatch]:
-    """The records of a file from front to back. The first bad one is an error."""
+def file_batches(file: InputFile, reading: Reading, joined: bool = False) -> Iterator[RecordBatch]:
+    """The records of a file from front to back. The first bad one is an error.
+
+    With `joined`, the lines of a text file's batch come as one record.
+    """
     # Cutting any other format would cost a pass over the file.
     pieces = cut(file, reading) if file.format == "parquet" else [Piece(file, 0, file.size, 1, file.size)]
+    if joined and file.format == "text":
+        whole = replace(reading, split="file")
+        return (_sound(batch) for block in blocks(pieces[0], reading) for batch in read(block, whole))
     return (_sound(batch) for piece in pieces for batch in read(piece, reading))
 
 
@@ -79,13 +132,12 @@ def _sound(batch: RecordBatch) -> RecordBatch:
 
 def _texts(inputs: Any, files: list[InputFile] | None, field: str, bar: Progress) -> Iterator[str]:
     reading = Reading((field,), field, "line", keep_blank=True)
-    streams = [map(_sound, read(inputs, reading))] if files is None else (file_batches(f, reading) for f in files)
-    for stream in streams:
-        for batch in stream:
-            for row, record in enumerate(batch.records):
-                text = record.get(field)
-                yield text if isinstance(text, str) else _nested_text(batch, row, field)
-            bar.advance(batch.consumed)
+    in_files = (batch for file in files or () for batch in file_batches(file, reading, joined=True))
+    for batch in in_files if files else map(_sound, read(inputs, reading)):
+        for row, record in enumerate(batch.records):
+            text = record.get(field)
+            yield text if isinstance(text, str) else _nested_text(batch, row, field)
+        bar.advance(batch.consumed)
 
 
 def _nested_text(batch: RecordBatch, row: int, field: str) -> str:
@@ -99,20 +151,3 @@ def _nested_text(batch: RecordBatch, row: int, field: str) -> str:
     if not isinstance(value, str):
         raise InputError(f"The field {field!r} holds {value!r:.60}, not a string. Give it a text.", *place)
     return value
-
-
-def _counted_runs(texts: Iterator[str], rules: Rules) -> Iterator[Census]:
-    """The census of each run, in order. NumPy and Arrow release the interpreter's lock, so threads share the work."""
-
-    def census(run: list[str]) -> Census:
-        symbols, indices, offsets = split_run(run, rules)
-        return Census(symbols, np.bincount(indices, minlength=len(symbols)), len(offsets) - 1)
-
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
-    waiting: deque[Future[Census]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for run in runs(texts):
-            waiting.append(pool.submit(census, run))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)

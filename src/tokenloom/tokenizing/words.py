@@ -1,23 +1,38 @@
 """Cuts lines into words, characters or delimited fields, exactly as `str.strip`, `str.lower` and `str.split` would.
 
-Arrays find the cuts and Arrow numbers the distinct pieces, so Python sees each distinct piece of a run only once.
+The cuts are found in arrays of bytes, so no Python string is made for each word.
 """
 
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import pairwise, repeat
+from operator import contains
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, Ints, offsets_of
+from tokenloom.arrays import Array, Bools, Ints, offsets_of, ranges
 
 UNKNOWN = "<unk>"
-RUN_CHARACTERS = 1 << 21
+RUN_CHARACTERS = 1 << 20
+WINDOW_BYTES = 3 << 19
 
-_WIDE_SPACES = [chr(code).encode() for code in range(0x80, 0x3001) if chr(code).isspace()]
-_UNKNOWN_CHARACTER = "\ud800"  # No text holds a lone surrogate, so it can stand for <unk> among characters.
+_WIDE_SPACES = {
+    width: np.array([int.from_bytes(chr(code).encode()) for code in codes if chr(code).isspace()], np.int32)
+    for width, codes in {2: range(0x80, 0x800), 3: range(0x800, 0x3001)}.items()
+}
+"""The white space beyond ASCII by its length in UTF-8, each character's bytes as one number."""
 _ANY = "surrogatepass"
+_LINE_END = ord("\n")
+# Two bytes that UTF-8 never holds: one ends each field, and one stands for <unk> among characters.
+_FIELD_END, _UNKNOWN_CHARACTER = b"\xfd", b"\xfc"
+_SPACE, _AFTER_FIELD, _CHARACTER = (
+    re.compile(rb"(?=[\t\n ])"),
+    re.compile(rb"(?<=\xfd)"),
+    re.compile(rb"(?![\x80-\xbf])"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,18 +51,47 @@ class Rules:
         return (self.delimiter or " ") if self.unit == "word" else ""
 
 
-class Split(NamedTuple):
-    """Line i is `symbols[j] for j in indices[offsets[i] : offsets[i + 1]]`."""
+class Symbols(NamedTuple):
+    """Symbol i is `data[starts[i] : stops[i]]`, in UTF-8. They are in order, and do not overlap."""
 
-    symbols: list[str]
-    """In the order first seen. One may be listed more than once."""
-    indices: Array
-    offsets: Ints
+    data: bytes
+    starts: Ints
+    stops: Ints
+
+    @staticmethod
+    def of(texts: Iterable[str]) -> "Symbols":
+        """These texts as symbols."""
+        spelled = [text.encode("utf-8", _ANY) for text in texts]
+        offsets = offsets_of(list(map(len, spelled)))
+        return Symbols(b"".join(spelled), offsets[:-1], offsets[1:])
+
+    def distinct(self, chosen: Ints) -> tuple[list[str], Array]:
+        """The distinct ones of the chosen symbols in the order first seen, and the place of each among those."""
+        if not len(chosen):
+            return [], chosen
+        import pyarrow as pa
+
+        # Buffers go in and out because `pa.array` and `to_numpy` import pandas, which is slow.
+        starts, lengths = self.starts[chosen], self.stops[chosen] - self.starts[chosen]
+        buffers = offsets_of(lengths), np.frombuffer(self.data, np.uint8)[ranges(starts, lengths)]
+        array = pa.Array.from_buffers(pa.large_binary(), len(chosen), [None, *map(pa.py_buffer, buffers)])
+        encoded = array.dictionary_encode()
+        _, offsets, joined = encoded.dictionary.buffers()
+        data, bounds = joined.to_pybytes(), np.frombuffer(offsets, np.int64, len(encoded.dictionary) + 1).tolist()
+        texts = [data[start:stop].decode("utf-8", _ANY) for start, stop in pairwise(bounds)]
+        return texts, np.frombuffer(encoded.indices.buffers()[1], np.int32, len(chosen))
 
 
 def count_lines(text: str) -> int:
     """The lines of a text. A final line feed starts no other, and an empty text is one blank line."""
-    return text.count("\n") + (not text.endswith("\n")) if "\n" in text else 1
+    return text.count("\n") + (not text.endswith("\n"))
+
+
+def lines_of(texts: Sequence[str]) -> tuple[Ints, Iterable[list[str]]]:
+    """The number of each text's first line and one more, and the `runs` of those lines."""
+    if texts and not any(map(contains, texts, repeat("\n"))) and sum(map(len, texts)) <= 2 * RUN_CHARACTERS:
+        return np.arange(len(texts) + 1), [list(texts)]
+    return offsets_of(list(map(count_lines, texts))), runs(texts)
 
 
 def runs(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -60,42 +104,52 @@ def runs(texts: Iterable[str]) -> Iterator[list[str]]:
             yield [*run, text[start:cut]]
             run, size, start = [], 0, cut + 1
         run.append(text[start:stop])
-        if (size := size + stop - start + 1) >= RUN_CHARACTERS:
+        if (size := size + stop - start + 1) >= RUN_CHARACTERS // 2:
             yield run
             run, size = [], 0
     if run:
         yield run
 
 
-def split_run(run: list[str], rules: Rules) -> Split:
-    """The symbols of each line of a run."""
+def split_run(run: list[str], rules: Rules) -> Iterator[tuple[Symbols, Ints]]:
+    """The symbols of a run in windows of a bounded size, each with how many of them precede each line's end."""
+    if rules.unit == "character":
+        find, between = _characters, _CHARACTER
+    else:
+        find, between = (_words, _SPACE) if rules.delimiter is None else (_fields, _AFTER_FIELD)
+    data, start = _tidied(run, rules), 0
+    while start < len(data):
+        cut = between.search(data, start + WINDOW_BYTES)
+        window = data[start : cut.start() if cut else len(data)]
+        symbols = find(window)
+        yield symbols, symbols.starts.searchsorted(np.flatnonzero(np.frombuffer(symbols.data, np.uint8) == _LINE_END))
+        start += len(window)
+
+
+def _tidied(run: list[str], rules: Rules) -> bytes:
+    """The lines in UTF-8, each with its line feed, after all that the rules do to a line before it is cut."""
     if rules.normalize:
         run = [unicodedata.normalize("NFKC", text) for text in run]
     if rules.lowercase:
         run = [text.lower() for text in run]
-    if rules.unit == "word" and rules.delimiter is None:
-        return _words([text.replace(UNKNOWN, f" {UNKNOWN} ") for text in run] if rules.normalize else run)
-    lines = "\n".join(run).split("\n")
-    lines = [" ".join(line.split()) for line in lines] if rules.normalize else [line.strip() for line in lines]
+    if rules.unit != "word" or rules.delimiter is not None:
+        run = "\n".join(run).split("\n")
+        run = [" ".join(line.split()) for line in run] if rules.normalize else [line.strip() for line in run]
+    lines = [text.encode("utf-8", _ANY) for text in run]
     if rules.delimiter is not None:
-        return _fields(lines, rules.delimiter)
-    if not rules.normalize:
-        return _characters(lines)
-    symbols, indices, offsets = _characters([line.replace(UNKNOWN, _UNKNOWN_CHARACTER) for line in lines])
-    return Split([UNKNOWN if symbol == _UNKNOWN_CHARACTER else symbol for symbol in symbols], indices, offsets)
+        delimiter = rules.delimiter.encode("utf-8", _ANY)
+        lines = [line and line.replace(delimiter, _FIELD_END) + _FIELD_END for line in lines]
+    data = b"\n".join([*lines, b""])
+    if rules.normalize and rules.delimiter is None:
+        return data.replace(UNKNOWN.encode(), f" {UNKNOWN} ".encode() if rules.unit == "word" else _UNKNOWN_CHARACTER)
+    return data
 
 
-def _words(run: list[str]) -> Split:
-    data = b"\n".join([b"", *[text.encode(errors=_ANY) for text in run], b" "])
-    codes = np.frombuffer(data, np.uint8)
-    space = _is_space(codes)
-    # Each piece is a word and the white space after it, so the pieces tile the data and nothing is copied.
-    edges = np.zeros(len(codes) + 1, bool)
-    np.greater(space[:-1], space[1:], out=edges[1:-1])
-    edges[-1] = True
-    cuts = np.flatnonzero(edges)
-    distinct, indices = _number_pieces(data, cuts)
-    return Split(distinct.split(), indices, cuts.searchsorted(np.flatnonzero(codes == ord("\n"))))
+def _words(data: bytes) -> Symbols:
+    data = b"".join([b" ", data, b"  "])
+    space = _is_space(np.frombuffer(data, np.uint8))
+    edges = np.flatnonzero(space[1:] != space[:-1])
+    return Symbols(data, edges[::2] + 1, edges[1::2] + 1)
 
 
 def _is_space(codes: Array) -> Bools:
@@ -103,40 +157,26 @@ def _is_space(codes: Array) -> Bools:
     space: Bools = (codes - np.uint8(0x09) <= 4) | (codes - np.uint8(0x1C) <= 4)
     leads = np.flatnonzero((codes == 0xC2) | (codes - np.uint8(0xE1) <= 2))
     spelled = codes[leads].astype(np.int32)
-    for width in (2, 3):
+    for width, spaces in _WIDE_SPACES.items() if len(leads) else ():
         spelled = spelled << 8 | codes[leads + width - 1]
-        found = leads[np.isin(spelled, [int.from_bytes(each) for each in _WIDE_SPACES if len(each) == width])]
+        found = leads[spaces.take(spaces.searchsorted(spelled), mode="clip") == spelled]
         space[found[:, None] + np.arange(width)] = True
     return space
 
 
-def _fields(lines: list[str], delimiter: str) -> Split:
-    data = "\n".join([*filter(None, lines), ""]).replace(delimiter, "\n").encode(errors=_ANY)
-    cuts = np.flatnonzero(np.frombuffer(b"\n" + data, np.uint8) == ord("\n"))
-    distinct, indices = _number_pieces(data, cuts)
-    lengths = [line.count(delimiter) + 1 if line else 0 for line in lines]
-    return Split(distinct.split("\n")[:-1], indices, offsets_of(lengths))
+def _fields(data: bytes) -> Symbols:
+    codes = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero((codes == _FIELD_END[0]) | (codes == _LINE_END))
+    fields = codes[ends] != _LINE_END
+    return Symbols(data, np.append(0, ends[:-1] + 1)[fields], ends[fields])
 
 
-def _characters(lines: list[str]) -> Split:
-    data = "".join(lines).encode("utf-32-le", _ANY)
-    distinct, indices = _number("uint32", len(data) // 4, data)
-    symbols = list(map(chr, np.frombuffer(distinct.buffers()[1], np.uint32, len(distinct)).tolist()))
-    return Split(symbols, indices, offsets_of(list(map(len, lines))))
-
-
-def _number_pieces(data: bytes, cuts: Ints) -> tuple[str, Array]:
-    """The distinct pieces between `cuts`, joined, and the place of each piece among them."""
-    distinct, indices = _number("large_binary", len(cuts) - 1, cuts.astype(np.int64, copy=False), data)
-    _, offsets, joined = distinct.buffers()
-    size = np.frombuffer(offsets, np.int64)[len(distinct)] if len(distinct) else 0
-    return str(memoryview(joined)[:size], "utf-8", _ANY), indices
-
-
-def _number(kind: str, length: int, *buffers: Any) -> tuple[Any, Array]:
-    # Buffers go in and out because `pa.array` and `to_numpy` import pandas, which is slow.
-    import pyarrow as pa
-
-    array = pa.Array.from_buffers(pa.type_for_alias(kind), length, [None, *map(pa.py_buffer, buffers)])
-    encoded = array.dictionary_encode()
-    return encoded.dictionary, np.frombuffer(encoded.indices.buffers()[1], np.int32, length)
+def _characters(data: bytes) -> Symbols:
+    codes = np.frombuffer(data, np.uint8)
+    starts = np.flatnonzero(codes & 0xC0 != 0x80)
+    firsts = codes[starts]
+    bounds = np.append(starts, len(data))
+    if _UNKNOWN_CHARACTER in data:
+        bounds += offsets_of(firsts == _UNKNOWN_CHARACTER[0]) * (len(UNKNOWN) - 1)
+        data = data.replace(_UNKNOWN_CHARACTER, UNKNOWN.encode())
+    return Symbols(data, bounds[:-1][firsts != _LINE_END], bounds[1:][firsts != _LINE_END])
