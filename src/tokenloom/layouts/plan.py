@@ -107,6 +107,9 @@ class Plan(ABC):
     def settings(self) -> dict[str, Any]:
         """The loader's settings that the order depends on, beside the seed and `shuffle`. A state must match them."""
 
+    def rest(self) -> None:  # noqa: B027 (only a plan that reads streams works between calls)
+        """A loop was left: stop working ahead until the next stretch."""
+
     def dropped(self, epoch: int) -> dict[str, dict[str, int]]:
         """For each source, the tokens that no row of one pass holds, by reason."""
         return {}

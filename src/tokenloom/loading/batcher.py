@@ -34,7 +34,7 @@ class Batcher(Plan):
         self._before = dict((self._mix and self._mix.start) or {})
         self._keys = np.concatenate([derive_key(dealing.seed, "rows", name) for name in self._layouts])
         self._shapes = np.array([block_shape(each) for each in self._layouts.values() if dealing.in_blocks])
-        self._feeds_epoch, self._feeds = 0, self._open_feeds(0)
+        self._feeds_epoch, self._feeds, self._read_to = 0, self._open_feeds(0), 0
         self._ordered: tuple[list[int], Draws, int] | None = None
         self.form = next(iter(self._layouts.values()))._form
         self.contents = common_contents({name: layout._contents for name, layout in self._layouts.items()})
@@ -56,13 +56,18 @@ class Batcher(Plan):
     def dropped(self, epoch: int) -> dict[str, dict[str, int]]:
         return {name: dict(feed.tables[0].dropped) for name, feed in self._corpus_feeds().items()}
 
+    def rest(self) -> None:
+        for feed in self._feeds:
+            feed.rest()
+
     def stretch(self, epoch: int, start: int, stop: int, mark: Any) -> Stretch:
         if self.stream_tokens is None:
             held = [feed.hold(start, stop, None) for feed in self._feeds]
             draws, size = self._order()
             return Stretch(min(stop, size), partial(self._deal, held, draws, *self._origin(epoch)))
         if not self._endless and epoch != self._feeds_epoch:
-            self._feeds_epoch, self._feeds = epoch, self._open_feeds(epoch)
+            self.rest()
+            self._feeds_epoch, self._feeds, self._read_to = epoch, self._open_feeds(epoch), 0
         marks = mark[1] if mark and (self._endless or mark[0] == epoch) else [None] * len(self._feeds)
         draws: Draws | None = None
         # Reading may find a stream's end, which changes the draws after it.
@@ -72,7 +77,7 @@ class Batcher(Plan):
             firsts, lasts = (draws.counts(np.minimum([start, stop], size) + first_draw) + before).tolist()
             wanted = zip(self._feeds, firsts, lasts, marks, strict=True)
             held = [feed.hold(first, last, own_mark) for feed, first, last, own_mark in wanted]
-        order = self._order()[0]
+        order, self._read_to = self._order()[0], max(self._read_to, stop)
 
         def mark_of(unit: int) -> Any:
             numbers = order.counts(np.array([first_draw + unit]))[0] + before
@@ -81,9 +86,13 @@ class Batcher(Plan):
         return Stretch(min(stop, size), partial(self._deal, held, order, first_draw, before), mark_of)
 
     def consumed(self, epoch: int, units: int, mark: Any) -> dict[str, int]:
-        if self.stream_tokens is not None:
+        # Counts depend on which streams have ended by then.
+        unread = epoch != self._feeds_epoch or units > self._read_to
+        if self.stream_tokens is not None and not self._endless and units and unread:
             self.stretch(epoch, units, units, mark)
         first_draw, before = self._origin(epoch)
+        if epoch and not self._endless:
+            before += [epoch * feed.lap_rows() if isinstance(feed, StreamFeed) else 0 for feed in self._feeds]
         counts = self._order()[0].counts(np.array([first_draw + units]))[0] + before
         return self._before | dict(zip(self._layouts, counts.tolist(), strict=True))
 

@@ -121,6 +121,7 @@ class _Backlog:
         tokens, final = tokens + trim, True
         while self._has_block(len(parts)):
             block = self._blocks[len(parts)][1]
+            first = min(first, len(block))  # Only a changed input is shorter, which the buffer's digest then shows.
             last = min(int(block.offsets.searchsorted(block.offsets[first] + tokens)), len(block))
             parts.append(block.slice(first, last))
             first, tokens = 0, tokens - len(parts[-1].values)

@@ -17,6 +17,7 @@ from tokenloom.layouts.plan import Deal
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.fill import Fill
 from tokenloom.loading.output import Output, Transform
+from tokenloom.loading.partition import open_schedule
 from tokenloom.loading.placement import Placement
 from tokenloom.loading.provenance import Fragments
 from tokenloom.loading.ranks import find_rank, refuse_dataloader_worker
@@ -89,10 +90,10 @@ class Loader:
             rank,
             world_size,
         )
-        self._open(settings.checked(), Output(tensors, device, batch_first, transform))
+        self._open(settings.checked(), Output(tensors, device, batch_first, transform), group)
 
-    def _open(self, settings: Settings, output: Output) -> None:
-        self._settings, self._output, self._schedule = settings, output, settings.schedule()
+    def _open(self, settings: Settings, output: Output, group: Any = None) -> None:
+        self._settings, self._output, self._schedule = settings, output, open_schedule(settings, group)
         self._identity = settings.identity(self._schedule.plan)
         self._moves = 0
         self._move_to(Cursor(0, 0, 0))
@@ -158,12 +159,20 @@ class Loader:
         self._move_to(self._indexed("seek").cursor_at(_step_number(step)))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered: JSON-ready, and the same on every rank."""
+        """The position after the last batch delivered: JSON-ready, and the same on every rank unless partitioned."""
         return save_state(self._schedule, self._identity, self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, under any batch size and world size. Raises `StateMismatch` for other data."""
         cursor, skip = load_state(self._schedule, self._identity, state)
+        if cursor.mark and cursor.units:
+            # Replaying a stream's buffer shows whether it still holds the same documents.
+            first = cursor.units - cursor.into_step
+            try:
+                self._schedule.plan.stretch(cursor.epoch, first, first, cursor.mark)
+            except BaseException:
+                self._schedule.plan.rest()
+                raise
         self._schedule.skip = frozenset(self._settings.skip) | skip
         self._move_to(cursor)
 
@@ -218,6 +227,12 @@ class Loader:
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         refuse_dataloader_worker()
+        try:
+            yield from self._batches()
+        finally:
+            self._schedule.plan.rest()
+
+    def _batches(self) -> Iterator[Batch]:
         moves, make = None, self._output.batch
         # A seek or a load in the middle of a loop takes effect at the next batch.
         while moves != self._moves:

@@ -63,11 +63,20 @@ class Pools(Plan):
     def dropped(self, epoch: int) -> dict[str, dict[str, int]]:
         return self._drawn.dropped(epoch)
 
+    def rest(self) -> None:
+        self._drawn.rest()
+
     def stretch(self, epoch: int, start: int, stop: int, mark: Any) -> Stretch:
         pools = [self._pool_at(epoch, start, mark)]
+        if self.stream_tokens is not None:
+            # A stream cannot always go back, so its pools are kept until a stretch starts after them.
+            later = {key: pool for key, pool in self._recent.items() if key[0] == epoch and key[1] > pools[0].number}
+            self._recent = {(epoch, pools[0].number): pools[0], **later}
         while pools[-1].stop < stop and len(pools[-1].draws) == self._rows:
             pools.append(self._after(epoch, pools[-1]))
-        self._recent = {(epoch, pool.number): pool for pool in pools[-2:]}
+            self._recent[epoch, pools[-1].number] = pools[-1]
+        if self.stream_tokens is None:
+            self._recent = {(epoch, pool.number): pool for pool in pools[-2:]}
         first_units = np.array([pool.first_unit for pool in pools])
 
         def mark_of(unit: int) -> Any:
@@ -77,6 +86,8 @@ class Pools(Plan):
         return Stretch(min(stop, pools[-1].stop), partial(self._deal, pools, first_units), mark_of)
 
     def consumed(self, epoch: int, units: int, mark: Any) -> dict[str, int]:
+        if units == 0:
+            return self._drawn.consumed(epoch, 0, None)
         pool = self._pool_at(epoch, units, mark)
         if left := len(pool.draws) - int(pool.unit_draws[units - pool.first_unit]) if units > pool.first_unit else 0:
             message = (

@@ -20,6 +20,7 @@ from tokenloom.loading.read_ahead import fill_of, read_ahead
 # A NumPy call on one index costs as much as on hundreds, so many steps are planned at once, up to these sizes.
 _BLOCK_PIECES = 1 << 15
 _BLOCK_CELLS = 1 << 25
+_BLOCK_BUFFERS = 1 << 9
 _BLOCK_GROWTH = 16
 _UNITS_COUNTED_AT_ONCE = 1 << 13
 _MOST_UNEVEN_EPOCHS = 100_000
@@ -95,25 +96,39 @@ class Schedule:
 
     def blocks(self, cursor: Cursor) -> Iterator[Block]:
         """The rest of the cursor's epoch. The first block is one step, so that the first batch comes at once."""
+        if not self.plan.sources:  # Streams alone are in memory.
+            return self._planned(cursor)
         remote = any(source.view.store.remote for source in self.plan.sources)
         return read_ahead(self._planned(cursor), remote, streamed=self.plan.stream_tokens is not None)
 
     def _planned(self, cursor: Cursor) -> Iterator[Block]:
-        steps = 1
+        wanted = 1
         while True:
+            steps = wanted
             # A block never ends before a skipped step, so the block with the epoch's last batch knows that it is.
             while cursor.step + steps in self.skip:
                 steps += 1
-            block = Block(self, cursor, steps, self.skip)
+            try:
+                block = Block(self, cursor, steps, self.skip)
+            except Exception:
+                if wanted == 1 or not self.plan.stream_tokens:
+                    raise
+                wanted //= 2  # The steps before a stream's fault are still given.
+                continue
+            load = self._weigh(block)
             yield block
             if block.final:
                 return
-            cursor = block.end
-            cells = int(block.placement.first_cells[-1])
-            load = max(len(block.fill.inputs.starts) / _BLOCK_PIECES, cells / _BLOCK_CELLS, 1 / _BLOCK_GROWTH)
-            if self.plan.stream_tokens:
-                load = max(load, cells * self.world_size / self.plan.stream_tokens)
-            steps = max(int(steps / load), 1)
+            cursor, wanted = block.end, max(int(steps / load), 1)
+
+    def _weigh(self, block: Block) -> float:
+        """How a block compares with the largest that is worth planning at once."""
+        cells = int(block.placement.first_cells[-1])
+        load = max(len(block.fill.inputs.starts) / _BLOCK_PIECES, cells / _BLOCK_CELLS, 1 / _BLOCK_GROWTH)
+        if not self.plan.stream_tokens:
+            return load
+        buffers = len(block.placement.sources) - len(self.plan.sources)
+        return max(load, cells * self.world_size / self.plan.stream_tokens, buffers / _BLOCK_BUFFERS)
 
 
 class Block:

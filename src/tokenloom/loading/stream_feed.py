@@ -66,11 +66,7 @@ class StreamFeed(Feed):
 
     def hold(self, start: int, stop: int, mark: Any) -> Held:
         buffers = self._buffers
-        behind = not buffers or start < buffers[0].start.first_row
-        far_ahead = (
-            not behind and mark and self._stream._seekable and BufferStart(*mark[:-1]).first_row > buffers[-1].end
-        )
-        if behind or far_ahead or (self._coming is None and self._failure is None):
+        if not self._reaches(start, mark):
             self._restart(mark)
         self._check(mark)
         # With the row after the last, a mark does not depend on how far a rank has planned.
@@ -96,6 +92,15 @@ class StreamFeed(Feed):
             buffers = cut_buffers(self._layout, self._stream, self._stream._blocks(None), BufferStart(0))
             self._learned.lap_rows = sum(buffer.table.num_rows for buffer in buffers)
         return self._learned.lap_rows
+
+    def _reaches(self, start: int, mark: Any) -> bool:
+        """Whether to read on from what is held, rather than begin again at the mark."""
+        if not self._buffers or (self._coming is None and self._failure is None):
+            return False
+        marked = BufferStart(*mark[:-1]).first_row if mark else 0
+        far_ahead = self._stream._seekable and marked > self._buffers[-1].end
+        # A mixture that has yet to find where its other sources end may ask for rows before the mark.
+        return max(start, marked) >= self._buffers[0].start.first_row and not far_ahead
 
     def _restart(self, mark: Any) -> None:
         if self._failure is not None and not self._buffers:
