@@ -149,7 +149,7 @@ def test_exports_equal_the_tools_own_files(tmp_path, monkeypatch, first_id):
     write_megatron(tmp_path / "expected", documents, "int32" if wide else "uint16")
     for path in export(corpus, "megatron", tmp_path / "m"):
         assert path.read_bytes() == path.with_stem("expected").read_bytes()
-    expected = write_llmc(tmp_path / "expected.bin", documents, "uint32" if wide else "uint16")
+    expected = write_llmc(tmp_path / "theirs.bin", documents, "uint32" if wide else "uint16")
     assert export(corpus, "llmc", tmp_path / "l")[0].read_bytes() == expected.read_bytes()
     monkeypatch.setattr(exporting, "LLMC_MOST_TOKENS", 20)
     assert listed(tl.Corpus.open(export(corpus, "llmc", tmp_path / "many"))) == [

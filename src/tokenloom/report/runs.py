@@ -1,5 +1,6 @@
 """A batch as people read it: each row's documents, cut into runs that are scored or not."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +27,10 @@ class Run(NamedTuple):
         """The decoded ids; without a tokenizer that knows them, their numbers."""
         if not self.ids:
             return f"{self.length:,} position{'s' * (self.length != 1)}"
-        if self.tokenizer is None or max(self.ids) >= self.tokenizer.vocab_size:
+        if (tokenizer := self.tokenizer) is None:
             return " ".join(map(str, self.ids))
-        return self.tokenizer.decode(self.ids)
+        parts = groupby(self.ids, lambda token: token < tokenizer.vocab_size)
+        return "".join(tokenizer.decode(list(ids)) if known else "".join(f"<{n}>" for n in ids) for known, ids in parts)
 
 
 def runs_of(batch: Batch) -> list[list[Run]]:
@@ -38,7 +40,7 @@ def runs_of(batch: Batch) -> list[list[Run]]:
     else:
         ids, scored = (
             batch["input_ids"].tolist(),
-            np.array(batch.get("targets", batch.get("labels")).tolist()) != IGNORE,
+            np.array(batch["targets" if "targets" in batch else "labels"].tolist()) != IGNORE,
         )
     tokenizers = {name: view.store.tokenizer for name, view in batch._origin.placement.sources}
     rows: list[list[Run]] = [[] for _ in scored]

@@ -4,18 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.arrays import Ints, offsets_of, sum_by
 from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.view import View
 
 
 def summarize(corpus: Corpus) -> dict[str, Any]:
     """JSON-ready figures. They come from the offsets and masks alone, in memory that does not grow with the corpus."""
     view, store = corpus._view, corpus._view.store
-    sizes, counts, scored = np.empty(0, np.int64), np.empty(0), 0
-    for _, offsets in view.offset_groups():
-        lengths = np.diff(offsets)
-        scored += int(view.count_scored(offsets[:-1], lengths).sum())
-        sizes, places = np.unique(np.concatenate([sizes, lengths]), return_inverse=True)
-        counts = np.bincount(places, np.concatenate([counts, np.ones(len(lengths))]))
+    sizes, counts = length_counts(view)
+    scored = sum(int(view.count_scored(ends[:-1], np.diff(ends)).sum()) for _, ends in view.offset_groups())
     quantiles = {"shortest": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1} if len(corpus) else {}
     return {
         "path": store.location,
@@ -36,3 +34,13 @@ def summarize(corpus: Corpus) -> dict[str, Any]:
         "notes": corpus.notes,
         "fingerprint": corpus.fingerprint,
     }
+
+
+def length_counts(view: View) -> tuple[Ints, Ints]:
+    """Each length that a document has, rising, and how many have it."""
+    sizes = counts = offsets_of([])[:0]
+    for _, offsets in view.offset_groups():
+        more_sizes, more_counts = np.unique(np.diff(offsets), return_counts=True)
+        sizes, places = np.unique(np.concatenate([sizes, more_sizes]), return_inverse=True)
+        counts = sum_by(places, np.concatenate([counts, more_counts]), len(sizes))
+    return sizes, counts

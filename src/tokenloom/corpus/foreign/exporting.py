@@ -111,7 +111,7 @@ def _ids(view: View, start: int, stop: int, dtype: np.dtype[Any], advance: Advan
     for first in range(start, stop, SCAN_TOKENS):
         ids = view.read(np.array([first]), np.array([min(SCAN_TOKENS, stop - first)]))
         if not np.can_cast(ids.dtype, dtype) and (wrong := (ids < 0) | (ids > np.iinfo(dtype).max)).any():
-            document = view.describe(int(view.documents_at(first + wrong.argmax(keepdims=True))[0]))
+            document = view.describe(int(view.documents_at(first + np.flatnonzero(wrong)[:1])[0]))
             raise ConfigError(f"{document} has the id {ids[wrong][0]}, and this format holds {dtype}. Use another.")
         yield ids.astype(dtype, copy=False)
         advance(len(ids))

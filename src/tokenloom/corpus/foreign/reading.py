@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def open_foreign(files: Sequence[Path], eos_id: int | None, tokenizer: Any, dtyp
     for shard in shards:
         if dtype is not None and shard.dtype.itemsize != np.dtype(dtype).itemsize:
             raise ConfigError(f"{shard.path} says that its ids are {shard.dtype}, not {dtype}. Leave dtype out.")
-    contents = Contents(**vars(contents) | {"dtype": np.result_type(*{shard.dtype for shard in shards}).name})
+    contents = replace(contents, dtype=np.result_type(*{shard.dtype for shard in shards}).name)
     return Store(
         shards,
         contents,

@@ -1,0 +1,199 @@
+"""Text followed by numeric fields and a duration."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
+from itertools import accumulate
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, id_dtype
+from tokenloom.checks import require_choice, require_int
+from tokenloom.documents import Contents, Documents
+from tokenloom.errors import ConfigError
+from tokenloom.records.lookup import MISSING, as_text, require_name, required, values_of
+from tokenloom.records.numbers import as_list, seconds_between, whole_number
+from tokenloom.records.protocol import BadRecord, Record, Tally, scored_documents
+from tokenloom.records.tokens import as_ids
+from tokenloom.sources import Reading, RecordBatch
+from tokenloom.tokenizing.protocol import Tokenizer
+
+_DURATION = "duration"
+_MOST_IDS = 1 << 32
+
+
+class _Ids(NamedTuple):
+    """Where everything lies among the ids."""
+
+    text_size: int
+    ranges: dict[Any, range]
+    """By position, by field name, or under None for all."""
+    start: int
+    end: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Fields(Record):
+    """A document is the text's ids, a start id, each number plus an offset, the duration likewise, and an end id.
+
+    Args:
+        text: The field with the text or its ids, or None. A record may lack it.
+        numbers: The fields with whole numbers, in order. A field may hold a list of them.
+        duration: The two fields with a start and an end, as seconds or ISO 8601; or their places among the numbers.
+        unit: The duration's unit, in seconds. It is rounded half to even.
+        max_text: The most ids of text to keep. Numbers are never cut.
+        offset: The id of the number 0. By default the tokenizer's vocabulary size.
+        start_id, end_id: By default the tokenizer's start and end tokens, or else new ids after the numbers'.
+        ranges: How many values a number can take, from 0. One count is a range that all numbers share. A dict by field
+            (with "duration"), or a list with a count for each number and the duration, gives each a range of its own.
+    """
+
+    text: str | None
+    numbers: str | Sequence[str]
+    _: KW_ONLY
+    duration: Sequence[str] | Sequence[int] | None = None
+    unit: float = 1.0
+    max_text: int | None = None
+    offset: int | None = None
+    start_id: int | None = None
+    end_id: int | None = None
+    ranges: int | Sequence[int] | Mapping[str, int] = 1 << 16
+
+    def __post_init__(self) -> None:
+        numbers: Any = self.numbers
+        object.__setattr__(self, "numbers", tuple(numbers) if isinstance(numbers, list | tuple) else (numbers,))
+        if self.text is not None:
+            require_name("text", self.text)
+        for name in self.numbers:
+            require_name("numbers", name)
+        if self.duration is not None:
+            ends = as_list(self.duration) or []
+            if len(ends) != 2 or ends[0] == ends[1] or {type(end) for end in ends} not in ({str}, {int}):
+                raise ConfigError(f"duration={self.duration!r} is no pair; name two fields, such as ('start', 'end').")
+            object.__setattr__(self, "duration", tuple(ends))
+        unit: object = self.unit
+        if isinstance(unit, bool) or not isinstance(unit, Real) or not 0 < float(unit) < math.inf:
+            raise ConfigError(f"unit={unit!r} is no length of time; give seconds, such as 0.001.")
+        for name in ("max_text", "offset", "start_id", "end_id"):
+            if getattr(self, name) is not None:
+                require_int(name, getattr(self, name), 0, _MOST_IDS - 1)
+        self._range_sizes()
+
+    def _range_sizes(self) -> dict[Any, int]:
+        sizes: dict[Any, Any] = dict(enumerate(listed)) if (listed := as_list(self.ranges)) else {None: self.ranges}
+        if isinstance(self.ranges, Mapping):
+            names = [*self.numbers, *[_DURATION] * (self.duration is not None)]
+            for name in self.ranges:
+                require_choice("a field in ranges", name, names)
+            if missing := [name for name in names if name not in self.ranges]:
+                raise ConfigError(f"ranges has no count for {missing[0]!r}. Say how many values it can take.")
+            sizes = {name: self.ranges[name] for name in names}
+        return {key: require_int("a count in ranges", size) for key, size in sizes.items()}
+
+    def _ids(self, tokenizer: Tokenizer | None) -> _Ids:
+        if self.offset is None and tokenizer is None and self.text is not None:
+            raise ConfigError(
+                "Fields needs a tokenizer, or for text that is already ids, offset=its vocabulary's size."
+            )
+        offset = self.offset if self.offset is not None else tokenizer.vocab_size if tokenizer else 0
+        sizes = self._range_sizes()
+        edges = list(accumulate(sizes.values(), initial=offset))
+        ranges = {key: range(*edges[place : place + 2]) for place, key in enumerate(sizes)}
+        text_size = tokenizer.vocab_size if tokenizer else offset
+        size, markers = max(edges[-1], text_size, (self.start_id or 0) + 1, (self.end_id or 0) + 1), []
+        defaults = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
+        for given, own in zip((self.start_id, self.end_id), defaults, strict=True):
+            markers.append(next(marker for marker in (given, own, size) if marker is not None))
+            size = max(size, markers[-1] + 1)
+        if size > _MOST_IDS:
+            raise ConfigError(f"These ranges need {size:,} ids, and there are {_MOST_IDS:,}. Make them smaller.")
+        return _Ids(text_size, ranges, int(markers[0]), int(markers[1]), int(size))
+
+    def _fields(self) -> tuple[str, ...]:
+        return (*self.numbers, *(end for end in self.duration or () if isinstance(end, str)))
+
+    def _reading(self, tokenizer: Tokenizer | None) -> Reading:
+        return Reading(self._fields() if self.text is None else (self.text, *self._fields()))
+
+    def _contents(self, tokenizer: Tokenizer | None) -> Contents:
+        ids = self._ids(tokenizer)
+        meaning = xxhash.xxh3_128_hexdigest(repr((tokenizer and tokenizer.vocabulary_digest, ids)).encode())
+        return Contents(id_dtype(ids.size).name, ids.size, tokenizer.pad_id if tokenizer else None, ids.end, meaning)
+
+    def _encode(self, batch: RecordBatch, tokenizer: Tokenizer | None, tally: Tally) -> tuple[list[int], Documents]:
+        ids, columns = self._ids(tokenizer), {}
+        rows = dict(enumerate(range(len(batch))))
+        for name in self._fields():
+            # A record is bad once, for its first fault.
+            columns[name] = required(batch, name, own := Tally())
+            tally.faults += [fault for fault in own.faults if rows.pop(fault.row, None) is not None]
+        tails = tally.convert(rows.items(), lambda row: self._tail({name: columns[name][row] for name in columns}, ids))
+        texts = self._texts(batch, list(tails), tokenizer, tally, ids.text_size)
+        if cut := sum(len(text) > self.max_text for text in texts.values()) if self.max_text is not None else 0:
+            tally.notes["text_cut"] += cut
+        kept = sorted(texts)
+        parts = [(np.concatenate([texts[row][: self.max_text], tails[row]]), None) for row in kept]
+        return kept, scored_documents(parts, id_dtype(ids.size))
+
+    def _texts(
+        self, batch: RecordBatch, rows: list[int], tokenizer: Tokenizer | None, tally: Tally, size: int
+    ) -> dict[int, Array]:
+        name, nothing = self.text, np.empty(0, np.int64)
+        if name is None:
+            return dict.fromkeys(rows, nothing)
+        values = values_of(batch, name, arrays=True)
+
+        def checked(value: Any) -> Any:
+            if value is MISSING or value is None or (isinstance(value, str) and not value):
+                tally.notes["without_text"] += 1
+                return nothing
+            if isinstance(value, str) and tokenizer is not None:
+                return as_text(name, value)
+            return as_ids(name, as_list(value) if isinstance(value, str) and "[" in value else value, size)
+
+        texts = tally.convert(((row, values[row]) for row in rows), checked)
+        raw = {row: texts.pop(row) for row in list(texts) if isinstance(texts[row], str)}
+        if raw and tokenizer is not None:
+            encoded, (flat, offsets) = tally.tokenize(raw, tokenizer.encode_plain)
+            texts |= zip(encoded, np.split(flat, offsets[1:-1]), strict=False)
+        return texts
+
+    def _tail(self, record: dict[str, Any], ids: _Ids) -> list[int]:
+        """The ids from the start id on."""
+        entries: list[tuple[str, str, Any]] = []
+        for name in self.numbers:
+            if (items := as_list(record[name])) is None:
+                entries.append((name, name, record[name]))
+            else:
+                entries += [(name, f"{name}[{place}]", item) for place, item in enumerate(items)]
+        if self.duration is not None:
+            entries = self._with_duration(entries, record, self.duration)
+        if 0 in ids.ranges and len(entries) != len(ids.ranges):
+            counts = f"{len(entries)} numbers, and ranges has {len(ids.ranges)}"
+            raise BadRecord("length_mismatch", f"The fields {', '.join(self.numbers)} give {counts}. Make them agree.")
+        tail = [ids.start]
+        for place, (name, label, value) in enumerate(entries):
+            allowed = ids.ranges.get(None) or ids.ranges.get(name) or ids.ranges[place]
+            if not 0 <= (number := whole_number(label, value)) < len(allowed):
+                found = f"The field {label!r} is {value!r:.40}, outside 0 to {len(allowed) - 1:,}"
+                raise BadRecord("out_of_range", f"{found}. Mend it, or if it is right, widen ranges.")
+            tail.append(allowed[number])
+        return [*tail, ids.end]
+
+    def _with_duration(self, entries: list[tuple[str, str, Any]], record: dict[str, Any], ends: Any) -> list[Any]:
+        if isinstance(ends[0], str):
+            times = [(name, name, record[name]) for name in ends]
+        elif all(0 <= place < len(entries) for place in ends):
+            times = [entries[place] for place in ends]
+            entries = [entry for place, entry in enumerate(entries) if place not in ends]
+        else:
+            raise BadRecord("length_mismatch", f"The record's {len(entries)} numbers have no places {ends}. Mend it.")
+        (_, first, start), (_, last, end) = times
+        if (seconds := seconds_between((first, last), (start, end))) < 0:
+            raise BadRecord("out_of_range", f"The field {last!r} is {-seconds} s before {first!r}. Mend the times.")
+        return [*entries, (_DURATION, f"{last} - {first}", round(seconds / Decimal(str(self.unit))))]
