@@ -63,8 +63,8 @@ class Batcher(Plan):
     def stretch(self, epoch: int, start: int, stop: int, mark: Any) -> Stretch:
         if self.stream_tokens is None:
             held = [feed.hold(start, stop, None) for feed in self._feeds]
-            draws, size = self._order()
-            return Stretch(min(stop, size), partial(self._deal, held, draws, *self._origin(epoch)))
+            order, size = self._order()
+            return Stretch(min(stop, size), partial(self._deal, held, order, *self._origin(epoch)))
         if not self._endless and epoch != self._feeds_epoch:
             self.rest()
             self._feeds_epoch, self._feeds, self._read_to = epoch, self._open_feeds(epoch), 0
