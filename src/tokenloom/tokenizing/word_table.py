@@ -12,7 +12,7 @@ _FILLERS = np.array([[0] * n + [0xFF] * (_KEY_BYTES - n) for n in range(_KEY_BYT
 """Row n hides all but the first n bytes of a key behind 0xFF, which UTF-8 never holds."""
 _NO_WORD = np.uint64(0xFEFEFEFEFEFEFEFE)
 _MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
-_SLOTS_PER_WORD = 16
+_SLOTS_PER_WORD = 8
 _MAX_BITS = 24
 
 
@@ -39,7 +39,7 @@ class WordTable:
     def find(self, words: Symbols) -> tuple[Array, Ints]:
         """An id for each word, and the places of the misses, whose ids mean nothing."""
         keys = _keys_of(words)
-        ids = self._ids.take(self._slots_of(keys))
+        ids = self._ids.take(self._slots_of(keys), mode="clip")  # Faster than checking bounds.
         differing = self._keys.take(ids, axis=0) != keys
         return ids, np.flatnonzero(differing.view(np.uint16) != 0)
 
