@@ -90,8 +90,9 @@ def main():
     WORK.mkdir(parents=True, exist_ok=True)
     expected = (SHARDS * SHARD_TOKENS, sum(int(shard_ids(number).sum()) for number in range(SHARDS)))
     with tempfile.TemporaryDirectory(dir=WORK) as work, moto_server() as port, Proxy(port, LATENCY) as proxy:
+        trust = proxy.use_tls(work)  # The fastest of litdata's clients speaks only HTTPS.
         bucket, folder = Bucket(proxy), Path(work)
-        environment = os.environ | bucket.environment
+        environment = os.environ | bucket.environment | trust
         environment |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
 
         def epoch(python, jobs, cache_bytes=CACHE_BYTES, whole=True):
@@ -122,7 +123,7 @@ def main():
             row("block shuffle", runs),
             row("block shuffle, 4 ranks", [epoch(sys.executable, [[*ours, block, rank, 4] for rank in range(4)])]),
             row("no shuffle", [epoch(sys.executable, [[*ours, "false"]])]),
-            row("full shuffle, first 10 steps", [epoch(sys.executable, [[*ours, "true", 0, 1, 10]], whole=False)]),
+            row("full shuffle, first 4 steps", [epoch(sys.executable, [[*ours, "true", 0, 1, 4]], whole=False)]),
             row("full shuffle, cache holds all", [epoch(sys.executable, [[*ours, "true"]], 3 * CORPUS_BYTES)]),
         ]
         best = 0.0

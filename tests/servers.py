@@ -12,6 +12,7 @@ Import the fixtures that a test module needs, with those that they build on:
 import http.client
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -87,7 +88,7 @@ class _Server(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLEOFError):
             super().handle_error(request, client_address)
 
 
@@ -114,7 +115,24 @@ class Proxy(_Server):
         self.upstream, self.latency, self.outage, self.only = upstream, latency, None, ""
         self.faults, self.served = deque(), []
         self.in_flight = self.most_in_flight = 0
-        self.lock = threading.Lock()
+        self.lock, self.context = threading.Lock(), None
+
+    def use_tls(self, folder):
+        """Speak HTTPS, with a new certificate kept in `folder`. Gives the variables that make clients trust it."""
+        key, certificate = f"{folder}/key.pem", f"{folder}/certificate.pem"
+        options = f"-x509 -nodes -days 1 -newkey rsa:2048 -subj /CN={LOOPBACK} -addext subjectAltName=IP:{LOOPBACK}"
+        command = ["openssl", "req", *options.split(), "-addext", "basicConstraints=CA:FALSE"]
+        subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.context, self.url = context, self.url.replace("http:", "https:")
+        return {"AWS_CA_BUNDLE": certificate, "SSL_CERT_FILE": certificate}
+
+    def get_request(self):
+        connection, address = super().get_request()
+        if self.context:
+            connection = self.context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return connection, address
 
     def fail(self, *faults):
         self.faults.extend(faults)

@@ -101,6 +101,13 @@ def test_a_weighted_mixture_uses_up_each_source_before_it_repeats():
     assert drawn[:90] != drawn[90:]
 
 
+def test_a_stream_is_shuffled_within_its_buffers():
+    stream = tl.Stream([f"text {number}" for number in range(50)], tokenizer="bytes")
+    stored, shuffled = (all_rows(numpy_loader(tl.Chunks(stream, 8), 4, shuffle=each)) for each in (False, "block"))
+    assert stored != shuffled
+    assert sorted(map(str, stored)) == sorted(map(str, shuffled))
+
+
 def test_a_window_reads_one_short_stretch_of_every_lane(tmp_path):
     layout = tl.Chunks(sparse_corpus(tmp_path, 100, [10**10]), 4096)
     lanes, block, _ = shape = block_shape(layout)

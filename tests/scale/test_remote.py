@@ -165,6 +165,7 @@ def test_an_unknown_protocol_and_a_password_in_the_address(serve, tmp_path):
         (lambda data: data[:-1] + b"\xff", "hash differs"),
         (lambda data: data[:-2], "cut or extended"),
         (lambda data: data + b"\0", "cut or extended"),
+        (lambda data: b"", "cut or extended"),
         (None, "missing"),
     ],
 )
@@ -180,6 +181,18 @@ def test_damage_in_the_store_is_found_by_reading_and_by_verify_despite_a_good_co
     with pytest.raises(tl.CorruptCorpus, match=f"{file.name} .*{words}"):
         tl.Corpus.open(url)[0]
     assert not copy.exists()
+
+
+def test_an_unfinished_corpus_is_called_that(bucket):
+    bucket.request("PUT", "corpus/UNFINISHED", b"")
+    with pytest.raises(tl.CorruptCorpus, match="is unfinished"):
+        tl.Corpus.open(f"{bucket.url}/corpus")
+
+
+def test_a_signature_in_the_address_goes_with_every_request(small, serve):
+    proxy = serve(small[0])
+    assert tl.Corpus.open(f"{proxy.url}/?signed=yes")[0].tolist() == small[1][0].tolist()
+    assert {path.partition("?")[2] for path, _ in proxy.served} == {"signed=yes"}
 
 
 def test_a_large_file_comes_in_ranges(small, bucket, monkeypatch):

@@ -70,8 +70,7 @@ class FileCache:
                 f"{file.name} has {file.size:,} bytes, and the whole cache {self.limit:,}. Raise {SIZE_VARIABLE}."
             )
         partial = path.with_suffix(PARTIAL_SUFFIX)
-        # Lock files can never be removed safely, so files share a fixed number of them.
-        with self._locked(path.name[:3], stop):
+        with self._locked(_lock_of(path), stop):
             if not self._is_whole(file, path):
                 path.unlink(missing_ok=True)
                 try:
@@ -105,7 +104,7 @@ class FileCache:
             with self._locked("ledger", stop):
                 used, evictions = self._ledger()
                 if used + size > self.limit:
-                    used, evictions = self._evict(self.limit - size), evictions + 1
+                    used, evictions = self._evict(self.limit - size, partial), evictions + 1
                 fits = used + size <= self.limit
                 write_atomically(self.root / "ledger.json", [orjson.dumps([used + size * fits, evictions])], sync=False)
                 if fits:
@@ -116,7 +115,7 @@ class FileCache:
             if stop.wait(5 * _LOCK_POLL_SECONDS):
                 raise Abandoned
 
-    def _evict(self, most: int) -> int:
+    def _evict(self, most: int, own: Path) -> int:
         """Bring the cache down to `most` bytes, if finished files allow. Return what it holds then."""
         found = []
         for entry in os.scandir(self.root / "files"):
@@ -125,17 +124,19 @@ class FileCache:
         used = sum(size for _, size, _ in found)
         target = most - self.limit // _SLACK if used > most else most
         for _, size, name in sorted(found):
-            if used > target and (not name.endswith(PARTIAL_SUFFIX) or self._is_abandoned(Path(name))):
+            if used > target and (not name.endswith(PARTIAL_SUFFIX) or self._is_abandoned(Path(name), own)):
                 with suppress(FileNotFoundError):
                     os.unlink(name)
                 used -= size
         return used
 
-    def _is_abandoned(self, partial: Path) -> bool:
-        """Whether the process that was fetching a file was killed: then nobody holds the file's lock."""
+    def _is_abandoned(self, partial: Path, own: Path) -> bool:
+        """Whether the process that was fetching a file was killed: then nobody else holds the file's lock."""
+        if _lock_of(partial) == _lock_of(own):
+            return True
         given_up = Event()
         given_up.set()
-        with suppress(Abandoned), self._locked(partial.name[:3], given_up):
+        with suppress(Abandoned), self._locked(_lock_of(partial), given_up):
             return True
         return False
 
@@ -162,3 +163,8 @@ class FileCache:
             yield
         finally:
             lock.release()
+
+
+def _lock_of(path: Path) -> str:
+    """Lock files can never be removed safely, so files share a fixed number of them."""
+    return path.name[:3]

@@ -19,6 +19,7 @@ from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, 
 from tokenloom.corpus.mapping import map_file
 from tokenloom.corpus.transfer import Transfer, WrongBytes
 from tokenloom.errors import ConfigError, CorruptCorpus
+from tokenloom.sources.files import without_query
 
 _REQUEST_BYTES = 64 << 20  # Twice a shard's usual size, so that a file is one request.
 _MANIFEST_BYTES_EXPECTED = 32 << 20
@@ -32,7 +33,7 @@ class RemoteFolder(Folder):
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self.location = _PASSWORD.sub("", url).rstrip("/")
+        self.location = _PASSWORD.sub("", without_query(url)).rstrip("/")
         self.cache, self._transfer = FileCache(), Transfer(url, self.location)
 
     def __reduce__(self) -> tuple[Any, ...]:

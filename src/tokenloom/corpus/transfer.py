@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from tokenloom.corpus.file_cache import Abandoned
 from tokenloom.errors import ConfigError, TokenloomError
-from tokenloom.sources.files import store_of
+from tokenloom.sources.files import store_of, without_query
 
 PATIENCE_VARIABLE = "TOKENLOOM_RETRY_SECONDS"
 
@@ -41,7 +41,9 @@ class Transfer:
         if self._process != os.getpid():  # A client does not survive a fork.
             self._process, self._store = os.getpid(), store_of(self._url)
         store, root = self._store
-        path = f"{root.rstrip('/')}/{name}"
+        # A web address may end in a signature for the whole folder.
+        folder = without_query(root)
+        path = f"{folder.rstrip('/')}/{name}{root[len(folder) :]}"
         if not store.async_impl:
             return bytes(store.cat_file(path, start=start, end=end))
         seconds = _patience() / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
@@ -54,7 +56,7 @@ class Transfer:
                     raise Abandoned
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"no full answer in {seconds:.3g} s")
-            return bytes(request.result())
+            return b"" if _is_past_the_end(request.exception()) else bytes(request.result())
         finally:
             request.cancel()
 
@@ -86,6 +88,11 @@ class Transfer:
             if stop.wait(pause * random.SystemRandom().uniform(0.5, 1)):
                 break
         raise Abandoned
+
+
+def _is_past_the_end(error: Any) -> bool:
+    """Stores refuse a range that starts at or after a file's end, as any range of an empty file does."""
+    return getattr(error, "status", None) == 416 or "InvalidRange" in str(getattr(error, "__cause__", ""))
 
 
 def _is_refusal(error: Any) -> bool:

@@ -18,6 +18,7 @@ from tokenloom.corpus.fetching import Fetchers
 from tokenloom.corpus.file_cache import cache_limit
 from tokenloom.corpus.mapping import disk_reads, will_need
 from tokenloom.corpus.shard import RemoteShard, fetch_columns, release_remote_maps
+from tokenloom.layouts.plan import Plan
 from tokenloom.loading.fill import Fill, Gather
 from tokenloom.loading.placement import Placement
 
@@ -36,9 +37,12 @@ def fill_of(placement: Placement) -> Fill:
     return fill
 
 
-def read_ahead(blocks: Iterator[Block], remote: bool, streamed: bool) -> Iterator[Block]:
+def read_ahead(blocks: Iterator[Block], plan: Plan) -> Iterator[Block]:
     """The same blocks, with fills that ask ahead."""
-    return _advised(_fetched(blocks, plan_ahead=not streamed) if remote else blocks)
+    if stores := {source.view.store for source in plan.sources if source.view.store.remote}:
+        total = sum(shard.remote_bytes for store in stores for shard in store.shards)
+        blocks = _fetched(blocks, total, plan_ahead=plan.stream_tokens is None)
+    return _advised(blocks) if plan.sources else blocks
 
 
 class _Prepared(Fill):
@@ -84,9 +88,9 @@ class _Advice:
             self._asked = ahead.stop
 
 
-def _fetched(blocks: Iterator[Block], plan_ahead: bool) -> Iterator[Block]:
+def _fetched(blocks: Iterator[Block], total: int, plan_ahead: bool) -> Iterator[Block]:
     """Keeps the next block planned too, so that requests never run dry. A stream is not read before its time."""
-    with closing(_Downloads()) as downloads:
+    with closing(_Downloads(total)) as downloads:
         planned: deque[Block] = deque()
         for block in blocks:
             block.fill = downloads.follow(Fill(block.placement), len(block))
@@ -97,10 +101,14 @@ def _fetched(blocks: Iterator[Block], plan_ahead: bool) -> Iterator[Block]:
 
 
 class _Downloads:
-    """Fetches the shards of the coming batches in the order of need, as far as half the cache holds them."""
+    """Fetches the shards of the coming batches in the order of need, as far as half the cache holds them.
 
-    def __init__(self) -> None:
-        self._fetchers, self._budget = Fetchers(), cache_limit() // 2
+    If the cache holds all `total` bytes, nothing is held back or let go.
+    """
+
+    def __init__(self, total: int) -> None:
+        self._fetchers, self._fits = Fetchers(), total <= cache_limit()
+        self._budget = total if self._fits else cache_limit() // 2
         self._planned, self._closed = 0, False
         self._coming: deque[tuple[int, list[RemoteShard]]] = deque()
         """Batches whose shards have not been asked for."""
@@ -136,13 +144,14 @@ class _Downloads:
             raise
 
     def _ask(self, now: int) -> None:
-        held, coming, pruned = self._held, self._coming, False
+        held, coming, pruned = self._held, self._coming, self._fits
         while coming:
             batch, shards = coming[0]
             if fresh := [shard for shard in shards if shard not in held]:
                 if not pruned:
                     held.update((shard, batch) for shard in shards if shard in held)
-                    pruned = self._let_go(now)
+                    self._let_go(now)
+                    pruned = True
                 size = sum(shard.remote_bytes for shard in fresh)
                 if batch > now and self._held_bytes + size > self._budget:
                     return
@@ -150,13 +159,12 @@ class _Downloads:
             held.update(dict.fromkeys(shards, batch))
             coming.popleft()
 
-    def _let_go(self, now: int) -> bool:
+    def _let_go(self, now: int) -> None:
         for shard in [shard for shard, last in self._held.items() if last < now]:
             del self._held[shard]
             self._arriving.pop(shard, None)
             self._held_bytes -= shard.remote_bytes
             shard.release()
-        return True
 
     def _request(self, shards: list[RemoteShard], size: int) -> None:
         self._held_bytes += size

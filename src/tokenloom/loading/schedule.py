@@ -98,8 +98,7 @@ class Schedule:
         """The rest of the cursor's epoch. The first block is one step, so that the first batch comes at once."""
         if not self.plan.sources:  # Streams alone are in memory.
             return self._planned(cursor)
-        remote = any(source.view.store.remote for source in self.plan.sources)
-        return read_ahead(self._planned(cursor), remote, streamed=self.plan.stream_tokens is not None)
+        return read_ahead(self._planned(cursor), self.plan)
 
     def _planned(self, cursor: Cursor) -> Iterator[Block]:
         wanted = 1
