@@ -20,7 +20,7 @@ def tokenloom_batches(path, shuffle=False, repeat=False):
     import tokenloom as tl
 
     stream = tl.Stream(path, tokenizer=TOKENIZER, repeat=repeat)
-    return tl.Loader(tl.Chunks(stream, LENGTH), BATCH_SIZE, shuffle=shuffle, tensors="numpy")
+    return tl.Loader(tl.Chunks(stream, LENGTH, keep_tail=False), BATCH_SIZE, shuffle=shuffle, tensors="numpy")
 
 
 def datasets_batches(path):
