@@ -119,7 +119,7 @@ def test_end_tokens_inside_a_chat_are_scored_and_are_no_boundary(prepare):
 
 def test_what_a_template_leaves_out_is_counted_and_told(prepare):
     chat = [user("q"), call({"city": "x"}), result("r"), assistant("a", reasoning_content="hm")]
-    with pytest.warns(tl.TokenloomWarning, match="leaves out some"):
+    with pytest.warns(tl.TokenloomWarning, match="leaves out content"):
         corpus = prepare([{"messages": chat, "tools": tools()}] * 2)
     assert corpus.notes == {f"template_left_out_{kind}": 2 for kind in ("reasoning", "tool_call", "tools")}
 
@@ -127,7 +127,7 @@ def test_what_a_template_leaves_out_is_counted_and_told(prepare):
 @needs_trl
 def test_reasoning_that_qwen3_drops_from_earlier_turns_is_counted(prepare):
     chat = [user("q"), assistant("<think>\nold\n</think>\n\na"), user("q"), assistant("b", reasoning="new")]
-    with pytest.warns(tl.TokenloomWarning, match="leaves out some reasoning"):
+    with pytest.warns(tl.TokenloomWarning, match="leaves out content .reasoning"):
         corpus = prepare([chat], template=STOCK["qwen3"])
     assert scored(corpus) == [f"a{END}", f"<think>\nnew\n</think>\n\nb{END}"]
     assert corpus.notes == {"template_left_out_reasoning": 1}

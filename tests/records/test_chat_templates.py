@@ -22,6 +22,11 @@ CHATS = {
     "blank": [user(""), assistant(""), user(" "), assistant("A2")],
     "reasoning": [user("Q1"), assistant("A1", reasoning_content="R1"), user("Q2"), assistant("A2", thinking="R2")],
     "thinking": [user("Q1 </think> Q3"), assistant("<think>\nR1\n</think>\n\nA1"), user("Q2"), assistant("A2")],
+    "two calls": [
+        user("Q1"),
+        assistant("", tool_calls=[call({"city": f"A{n}"}, id=f"call0000{n}")["tool_calls"][0] for n in (1, 2)]),
+        *(result("T1"), result("T2", "call00002"), assistant("A3")),
+    ],
     "tools": [
         *(system("S0"), user("Q1"), call({"city": "Paris"}), result('{"T1": "rain"}'), assistant("A1"), user("Q2")),
         *(call({"city": "Rome"}, id="call00002"), result("T2", "call00002"), call({"city": "Oslo"}, id="call00003")),
@@ -73,7 +78,7 @@ def test_a_stock_template_is_right_or_refused(name, tokenizer, reference):
         return
     compared = 0
     for kind, messages in CHATS.items():
-        offered = tools() if kind == "tools" else None
+        offered = tools() if kind in ("tools", "two calls") else None
         given = in_parts(messages) if name.startswith(NEED_PARTS) and name != "smolvlm_v2" else messages
         if (expected := apply(reference, stock, given, offered)) is None:
             continue
@@ -88,7 +93,7 @@ def test_a_stock_template_is_right_or_refused(name, tokenizer, reference):
             ids, mask = encode(tokenizer, twin, messages, offered)
             turns = runs(tokenizer.decode, ids, mask)
         # These twins prompt for no reasoning and then hide it from the loss, or leave a header to the tool.
-        if (name, kind) in [("diffusion_gemma", "tools")] or (
+        if (name == "diffusion_gemma" and offered) or (
             kind in ("reasoning", "thinking") and name.startswith(("laguna", "qwen3_5_nothink", "gemma4_v10"))
         ):
             continue

@@ -24,7 +24,7 @@ class _Spellings(NamedTuple):
     special: dict[str, int]
 
 
-_spellings: dict[str, _Spellings] = {}
+_spellings: dict[object, _Spellings] = {}
 
 
 def encode_answers(tokenizer: Tokenizer, pairs: dict[int, tuple[str, str]], tally: Tally) -> dict[int, Scored]:
@@ -124,7 +124,7 @@ def _rows(ragged: Ragged) -> list[Array]:
 
 def _spellings_of(tokenizer: Tokenizer) -> _Spellings:
     """Kept by digest, since a worker gets a new copy of the tokenizer with each task."""
-    key = tokenizer.vocabulary_digest
+    key = tokenizer.vocabulary_digest, tuple(tokenizer.added_tokens)
     if (found := _spellings.get(key)) is None:
         special = {token.content: token.id for token in tokenizer.added_tokens if token.special}
         texts = np.array(tokenizer.token_bytes(), object)

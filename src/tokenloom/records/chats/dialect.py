@@ -12,10 +12,11 @@ Render = Callable[[list[Message], list[Any] | None, bool], str]
 """From messages, tools and whether to add the generation prompt, to text."""
 
 ASK, ANSWER, ASK_AGAIN, ANSWER_AGAIN, RESULT, ARGUMENT = (f"Probe{letter}Text" for letter in "ABCDEF")
+TOOL_NAME = "probe_tool"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key."}}, "required": ["key"]}
-TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probe.", "parameters": _PARAMETERS}}]
+TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "Probe.", "parameters": _PARAMETERS}}]
 
-_CALL = {"type": "function", "id": "call00001", "function": {"name": "probe", "arguments": {"key": ARGUMENT}}}
+_CALL = {"type": "function", "id": "call00001", "function": {"name": TOOL_NAME, "arguments": {"key": ARGUMENT}}}
 CHAT: list[Message] = [
     {"role": role, "content": text}
     for role, text in zip(["user", "assistant"] * 2, [ASK, ANSWER, ASK_AGAIN, ANSWER_AGAIN], strict=True)
@@ -23,7 +24,7 @@ CHAT: list[Message] = [
 TOOL_CHAT: list[Message] = [
     CHAT[0],
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": RESULT, "name": "probe", "tool_call_id": "call00001"},
+    {"role": "tool", "content": RESULT, "name": TOOL_NAME, "tool_call_id": "call00001"},
     CHAT[3],
 ]
 
@@ -90,7 +91,7 @@ class Dialect:
         spelled, texts = json_text(arguments), []
         for form in (arguments, spelled):
             ask, turn = (_in_parts(message) if self._needs_parts else message for message in TOOL_CHAT[:2])
-            call = _CALL | {"function": {"name": "probe", "arguments": form}}
+            call = _CALL | {"function": {"name": TOOL_NAME, "arguments": form}}
             texts.append(self._try([ask, turn | {"tool_calls": [call]}], tools=True))
         # Text must not be quoted once more, nor an object printed as Python does.
         if spelled in texts[1] and (ARGUMENT not in texts[0] or str(arguments) in texts[0]):

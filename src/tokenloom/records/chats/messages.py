@@ -138,7 +138,7 @@ def _call(name: str, call: Any) -> Message:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise wrong_type(name, call, "a tool call with a 'name' and 'arguments'")
-    arguments = next((function[key] for key in ("arguments", "parameters") if function.get(key) not in (None, "")), {})
+    arguments = function.get("arguments") or function.get("parameters") or {}
     extras = {key: value for key, value in call.items() if value is not None and (key == "id" or function is not call)}
     return {"type": "function", **extras, "function": {"name": function["name"], "arguments": arguments}}
 

@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -121,8 +122,9 @@ class Outline:
         self.left_out = [kind for _, kind in sorted(lost)]
         """The kind of each content that is missing from the text."""
         for place, (start, stop) in spans.items():
-            names = [call["function"]["name"] for call in draft.messages[place].get("tool_calls", ())]
-            self.left_out += ["tool_call" for name in names if text.find(name, start, stop) < 0]
+            names = Counter(call["function"]["name"] for call in draft.messages[place].get("tool_calls", ()))
+            for name, count in names.items():
+                self.left_out += ["tool_call"] * (count - text.count(name, start, stop))
 
     def fit(self, text: str, texts: list[str]) -> list[int] | None:
         """Where each piece starts in `text`, if that is this outline with `texts` in place of the stand-ins."""

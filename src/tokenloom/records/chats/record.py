@@ -127,8 +127,8 @@ class ChatRecord(Record):
         tally.notes.update(f"template_left_out_{kind}" for kind in lost)
         for kind in sorted(set(lost)):
             warnings.warn(
-                f"The chat template leaves out some {kind.replace('_', ' ')} of these chats, which will not be trained "
-                f"on. corpus.notes counts it as 'template_left_out_{kind}'. Another template= may keep it.",
+                f"The chat template leaves out content ({kind.replace('_', ' ')}), which the model will not "
+                f"see. corpus.notes counts it as 'template_left_out_{kind}'. Another template= may keep it.",
                 TokenloomWarning,
                 stacklevel=1,
             )

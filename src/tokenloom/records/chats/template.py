@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tokenloom.errors import ConfigError
-from tokenloom.records.chats.dialect import CHAT, TOOLS, Dialect, with_reasoning_aliases
+from tokenloom.records.chats.dialect import CHAT, TOOL_NAME, TOOLS, Dialect, with_reasoning_aliases
 from tokenloom.records.chats.jinja import Program
 from tokenloom.records.chats.messages import Conversation, Message
 from tokenloom.records.chats.outline import STAND_IN, Draft, Outline, Style, any_of
@@ -55,7 +55,7 @@ class ChatTemplate:
         ]
         self._outlines: dict[str, Outline] = {}
         self._remembered = 0
-        self._shows_tools = self._dialect.probe(CHAT, tools=True).count(TOOLS[0]["function"]["name"]) > 0
+        self._shows_tools = TOOL_NAME in self._dialect.probe(CHAT, tools=True)
         try:
             self.render(Conversation(CHAT, TOOLS if self._dialect.needs_tools else None, [1, 3]))
         except BadRecord as bad:
