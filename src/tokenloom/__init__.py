@@ -4,7 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from tokenloom import presets
+    from tokenloom.corpus.corpus import Corpus
+    from tokenloom.errors import ConfigError, CorruptCorpus, InputError, StateMismatch, TokenloomError, TokenloomWarning
+    from tokenloom.evaluation import perplexity
+    from tokenloom.layouts.chunks import Chunks
+    from tokenloom.layouts.document_lanes import DocumentLanes
+    from tokenloom.layouts.lanes import Lanes
+    from tokenloom.layouts.mix import Mix
+    from tokenloom.layouts.packed import Packed
+    from tokenloom.layouts.padded import Padded
+    from tokenloom.layouts.windows import Windows
+    from tokenloom.loading.batch import Batch
+    from tokenloom.loading.decoder_tokens import DecoderTokens
+    from tokenloom.loading.loader import Loader
+    from tokenloom.loading.rows import Rows
+    from tokenloom.preparing.prepare import prepare
+    from tokenloom.preparing.stream import Stream
+    from tokenloom.records.chat import Chat
+    from tokenloom.records.completion import Completion
+    from tokenloom.records.fields import Fields
+    from tokenloom.records.marked import Marked
+    from tokenloom.records.preference import Preference
+    from tokenloom.records.sentences import Sentences
+    from tokenloom.records.text import Text
+    from tokenloom.records.tokens import Tokens
+    from tokenloom.records.vectors import Vectors
+    from tokenloom.tokenizing.vocab import Vocab
 
 # Names load on first use, so that a worker or a command pays only for the packages it needs.
 _HOMES = {
@@ -40,6 +66,45 @@ _HOMES = {
     "StateMismatch": "errors",
     "TokenloomWarning": "errors",
 }
+
+__all__ = [
+    "Batch",
+    "Chat",
+    "Chunks",
+    "Completion",
+    "ConfigError",
+    "Corpus",
+    "CorruptCorpus",
+    "DecoderTokens",
+    "DocumentLanes",
+    "Fields",
+    "InputError",
+    "Lanes",
+    "Loader",
+    "Marked",
+    "Mix",
+    "Packed",
+    "Padded",
+    "Preference",
+    "Rows",
+    "Sentences",
+    "StateMismatch",
+    "Stream",
+    "Text",
+    "TokenloomError",
+    "TokenloomWarning",
+    "Tokens",
+    "Vectors",
+    "Vocab",
+    "Windows",
+    "perplexity",
+    "prepare",
+    "presets",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:
