@@ -1,5 +1,6 @@
 import orjson
 import pytest
+from servers import LOOPBACK, s3_environment
 
 import tokenloom as tl
 from tokenloom.preparing import planning
@@ -10,6 +11,9 @@ from tokenloom.sources import units
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A test that names a bucket and has no server must not reach a real one.
+    for name, value in s3_environment(f"http://{LOOPBACK}:1").items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -8,20 +8,15 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+from preparing.helpers import require_tidy
 
 import tokenloom as tl
-from tokenloom.corpus.folder import Folder
 from tokenloom.preparing import work
 from tokenloom.sources import InputFile
 
 
 def stored(folder="corpus"):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def require_tidy(folder="corpus"):
-    listed = {file.name for file in Folder(folder).manifest().files()} | {"manifest.json", ".tokenloom.lock"}
-    assert {path.relative_to(folder).as_posix() for path in stored(folder)} == listed
 
 
 def test_unchanged_inputs_are_not_even_read(prepare, write, monkeypatch):

@@ -135,3 +135,9 @@ def test_of_several_callers_one_works_and_all_get_the_corpus(start):
     assert len({process.communicate()[0].split()[-1] for process in processes}) == 1
     assert [process.returncode for process in processes] == [0, 0, 0]
     assert [letter for _, letter in logged()] == list("abcd")
+
+
+def test_a_kill_at_any_moment_leaves_the_old_corpus_or_the_new_and_a_rerun_finishes():
+    here = Path(__file__).parent
+    environment = os.environ | {"PYTHONPATH": str(here.parent)}
+    subprocess.run([sys.executable, "-P", here / "killing.py", "12", "0"], env=environment, check=True)

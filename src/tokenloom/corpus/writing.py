@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import xxhash
@@ -22,14 +22,24 @@ from tokenloom.tokenizing.protocol import Tokenizer
 PARTIAL_SUFFIX = ".partial"
 
 
-def write_shard(folder: Path, documents: Documents, contents: Contents) -> ShardEntry:
+class Uploader(Protocol):
+    """A folder in an object store, where a file appears whole and is safe at once."""
+
+    def put(self, name: str, data: bytes) -> None:
+        """Store a file."""
+
+
+Destination = Path | Uploader
+
+
+def write_shard(folder: Destination, documents: Documents, contents: Contents) -> ShardEntry:
     """Store `documents` as one shard of the corpus in `folder`."""
     entry = start_shard(folder, [documents], contents)
     sync_shard(folder, entry)
     return entry
 
 
-def start_shard(folder: Path, parts: Sequence[Documents], contents: Contents) -> ShardEntry:
+def start_shard(folder: Destination, parts: Sequence[Documents], contents: Contents) -> ShardEntry:
     """Store `parts` as one shard without waiting for the disk. Nothing may name it until `sync_shard` has run."""
     # The values are written where they lie; the other columns are small enough to join.
     rest = Documents.join([replace(part, values=np.empty((len(part.values), 0), np.uint8)) for part in parts])
@@ -44,35 +54,44 @@ def start_shard(folder: Path, parts: Sequence[Documents], contents: Contents) ->
     return ShardEntry(len(rest), len(rest.values), terminated, digests, columns)
 
 
-def sync_shard(folder: Path, entry: ShardEntry) -> None:
+def sync_shard(folder: Destination, entry: ShardEntry) -> None:
     """Wait until a shard's files are on the disk."""
-    for stored in entry.columns.values():
-        with (folder / stored.name).open("r+b") as file:
-            os.fsync(file.fileno())
+    if isinstance(folder, Path):
+        for stored in entry.columns.values():
+            with (folder / stored.name).open("r+b") as file:
+                os.fsync(file.fileno())
 
 
-def write_table(folder: Path, table: Any) -> StoredFile:
+def write_table(folder: Destination, table: Any) -> StoredFile:
     """Store the metadata of one shard."""
     return _store(folder, "table.arrow", [_arrow(table)], sync=True)
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> list[StoredFile]:
+def write_tokenizer(folder: Destination, tokenizer: Tokenizer) -> list[StoredFile]:
     """Store a tokenizer's files in a folder of their own, so that an older manifest keeps its tokenizer."""
     files = tokenizer.files()
     digest = _hash([part for name, data in sorted(files.items()) for part in (name.encode(), data)])
     stored = []
     for name, data in files.items():
         stored.append(StoredFile(f"tokenizer-{digest[:12]}/{name}", len(data), _hash([data])))
-        write_atomically(folder / stored[-1].name, [data])
+        write_file(folder, stored[-1].name, [data])
     return stored
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Destination, manifest: Manifest) -> None:
     """Make `manifest` the corpus in `folder`, once the names of all its files are on the disk."""
-    for parent in {(folder / file.name).parent for file in manifest.files()}:
-        _sync_folder(parent)
-    write_atomically(folder / MANIFEST, [manifest.to_bytes()])
-    _sync_folder(folder)
+    for parent in {file.name.rpartition("/")[0] for file in manifest.files()}:
+        _sync_folder(folder, parent)
+    write_file(folder, MANIFEST, [manifest.to_bytes()])
+    _sync_folder(folder, "")
+
+
+def write_file(folder: Destination, name: str, chunks: Sequence[Any], sync: bool = True) -> None:
+    """Store buffers as one file of a folder, on a disk or in a bucket."""
+    if isinstance(folder, Path):
+        write_atomically(folder / name, chunks, sync)
+    else:
+        folder.put(name, b"".join(chunks))
 
 
 def write_atomically(path: Path, chunks: Sequence[Any], sync: bool = True) -> None:
@@ -119,10 +138,10 @@ def is_terminated(documents: Documents, contents: Contents) -> bool:
     return contents.eos_id is not None and bool(np.all(documents.values[ends[ends > 0] - 1] == contents.eos_id))
 
 
-def _store(folder: Path, suffix: str, chunks: Sequence[Any], sync: bool) -> StoredFile:
+def _store(folder: Destination, suffix: str, chunks: Sequence[Any], sync: bool) -> StoredFile:
     digest = _hash(chunks)
     file = StoredFile(f"shards/{digest}.{suffix}", sum(memoryview(chunk).nbytes for chunk in chunks), digest)
-    write_atomically(folder / file.name, chunks, sync)
+    write_file(folder, file.name, chunks, sync)
     return file
 
 
@@ -149,9 +168,9 @@ def _arrow(table: Any) -> Any:
     return sink.getvalue()
 
 
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
+def _sync_folder(folder: Destination, inside: str) -> None:
+    if os.name == "posix" and isinstance(folder, Path):
+        descriptor = os.open(folder / inside, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -43,7 +43,7 @@ def assemble(arriving: Iterable[Outcome], encoder: Encoder, output: Output, sett
         fingerprint_of(contents, [shard.digests for shard in shards]),
         shards,
         tokenizer.name if tokenizer else None,
-        write_tokenizer(output.root, tokenizer) if tokenizer else [],
+        write_tokenizer(output.destination, tokenizer) if tokenizer else [],
         dict(sorted(skipped.items())),
         dict(sorted(notes.items())),
         preparation_of(settings, outcomes),

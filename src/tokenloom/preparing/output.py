@@ -3,142 +3,229 @@
 import errno
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
 import orjson
 
 from tokenloom.corpus.folder import Folder
-from tokenloom.corpus.manifest import MANIFEST, UNFINISHED, Manifest, ShardEntry, StoredFile
-from tokenloom.corpus.writing import sync_shard, write_manifest
+from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, Manifest, ShardEntry, StoredFile
+from tokenloom.corpus.writing import Destination, sync_shard, write_manifest
 from tokenloom.errors import ConfigError, CorruptCorpus, TokenloomError
+from tokenloom.preparing.storage import CannotWrite
 from tokenloom.preparing.work import Outcome
 from tokenloom.sources.files import is_url
 
+RECEIPT = re.compile(r"part-([0-9a-f]{32})-(\d+)-[0-9a-f]{32}\.json")
+"""Says that one part of a job is finished, and what it made."""
+
 _LOCK = ".tokenloom.lock"
 _HARMLESS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
-_JOURNAL = re.compile(r"journal-[0-9a-f]{32}\.jsonl")
+_JOURNAL = re.compile(r"journal-([0-9a-f]{32}-\d+-)?[0-9a-f]{32}\.jsonl")
 _SHARD_FILE = re.compile(r"[0-9a-f]{32}\.[a-z]+\.(npy|arrow)")
 _TOKENIZER = re.compile(r"tokenizer-[0-9a-f]{12}")
 _PARTIAL = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")
 
 
-class CannotWrite(TokenloomError, OSError):
-    """The output folder is full or read-only."""
-
-
 class Output:
     """A folder that is empty, missing, or already tokenloom's. Any other is refused untouched."""
 
+    destination: Destination
+    label = ""
+    """Goes into the names of this run's journals."""
+
     def __init__(self, path: Any) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or is_url(os.fspath(path)):
-            raise ConfigError(f"output={path!r} is not a folder on this machine; give a path such as 'corpus'.")
+            raise ConfigError(f"output={path!r} is not a folder; give a path such as 'corpus'.")
         self.folder = Folder(os.fspath(path))
-        self.root = self.folder.root
-        self._journal = self.root / f"journal-{uuid.uuid4().hex}.jsonl"
+        self.destination = self.root = self.folder.root
+        self._journal: str | None = None
         if os.path.lexists(self.root) and not self.root.is_dir():
             raise ConfigError(f"The output {self.root} is not a folder. Give a new or empty folder.")
-        names = set(self._names()) - _HARMLESS
-        if names and not (self._has_our_manifest() if MANIFEST in names else names & {UNFINISHED, _LOCK}):
-            raise ConfigError(
-                f"The output {self.root} is not a corpus and is not empty: it holds {', '.join(sorted(names)[:3])}. "
-                "Nothing was changed. Give a new or empty folder."
-            )
+        self._require_ours()
+
+    def names(self, inside: str = "") -> list[str]:
+        """What the folder holds now, or one of its folders."""
+        try:
+            return os.listdir(self.root / inside)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, names: Iterable[str], most: int = MAX_MANIFEST_BYTES) -> Iterator[bytes]:
+        """The content of each small file, or nothing for one that another run has cleared away."""
+        for path in (self.root / name for name in names):
+            try:
+                with path.open("rb") as file:
+                    data = file.read(min(most, os.fstat(file.fileno()).st_size))
+            except (FileNotFoundError, IsADirectoryError):
+                data = b""
+            yield data
+
+    def inventory(self) -> Callable[[Iterable[StoredFile]], bool]:
+        """`has`, for many questions in a row."""
+
+        def has(files: Iterable[StoredFile]) -> bool:
+            try:
+                return all(map(self.folder.path, files))
+            except CorruptCorpus:
+                return False
+
+        return has
+
+    def has(self, files: Iterable[StoredFile]) -> bool:
+        """Whether all these files are there at their full size."""
+        return self.inventory()(files)
+
+    def has_manifest(self) -> bool:
+        """Whether a corpus was ever committed here."""
+        return MANIFEST in self.names()
 
     def manifest(self) -> Manifest | None:
         """The manifest of the corpus that is there now."""
-        return self.folder.manifest() if (self.root / MANIFEST).exists() else None
-
-    def has(self, files: list[StoredFile]) -> bool:
-        """Whether all these files are there at their full size."""
-        try:
-            return all(map(self.folder.path, files))
-        except CorruptCorpus:
-            return False
+        return self.folder.manifest() if self.has_manifest() else None
 
     def is_settled(self) -> bool:
         """Whether no run is under way or has left work behind."""
-        return not any(name == UNFINISHED or _JOURNAL.fullmatch(name) for name in self._names())
+        return not any(map(_is_trace, self.names()))
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Be the only process that writes here, waiting for any other. The system frees the lock of one that dies."""
+    def claimed(self, alone: bool = True) -> Iterator[None]:
+        """Be ready to write. `alone` waits for any other such caller; the system frees the lock of one that dies."""
         from filelock import FileLock
 
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            if not (self.root / MANIFEST).exists():
-                (self.root / UNFINISHED).touch()
-            lock = FileLock(self.root / _LOCK).acquire()
-        except OSError as error:
-            raise self._cannot_write(error) from None
-        try:
-            with lock:
+        with ExitStack() as stack:
+            try:
+                self.root.mkdir(parents=True, exist_ok=True)
+                self._mark_unfinished()
+                if alone:
+                    stack.enter_context(FileLock(self.root / _LOCK).acquire())
+            except OSError as error:
+                raise self._cannot_write(error) from None
+            try:
                 yield
-        except OSError as error:
-            refused = isinstance(error, PermissionError) and str(error.filename).startswith(str(self.root))
-            if not refused and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
-                raise
-            raise self._cannot_write(error) from error
+            except OSError as error:
+                refused = isinstance(error, PermissionError) and str(error.filename).startswith(str(self.root))
+                if not refused and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+                    raise
+                raise self._cannot_write(error) from error
 
     def note(self, settings: str | None, outcome: Outcome) -> None:
         """Make finished work safe, and record it for a rerun with the same settings to find."""
-        for shard in outcome.shards:
-            sync_shard(self.root, shard)
-        if settings is None:
-            return
-        entry = [settings, outcome.parts_json(), [shard.to_json() for shard in outcome.shards]]
-        with self._journal.open("ab") as journal:
-            journal.write(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+        try:
+            for shard in outcome.shards:
+                sync_shard(self.destination, shard)
+        except FileNotFoundError:
+            raise self.vanished() from None
+        if settings is not None:
+            entry = [settings, outcome.parts_json(), [shard.to_json() for shard in outcome.shards]]
+            self._append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
 
-    def finished_work(self, settings: str) -> Iterator[Outcome]:
-        """What stopped runs and the present corpus made under these settings, where its files are whole."""
-        for outcome in self._recorded(settings):
-            if self.has([file for shard in outcome.shards for file in shard.columns.values()]):
+    def finished_work(self, settings: str, wanted: Callable[[str], bool] = bool) -> Iterator[Outcome]:
+        """What the `wanted` journals and the present corpus hold under these settings, where its files are whole."""
+        has = self.inventory()
+        for made_under, outcome in self._recorded(wanted):
+            if made_under == settings and has(files_of([outcome])):
                 yield outcome
+
+    def clear_orphans(self) -> None:
+        """Free the room that stopped runs took and no rerun can use. Only for a caller that is alone here."""
+        if names := self.names("shards"):
+            if any(map(RECEIPT.fullmatch, self.names())):
+                return
+            manifest = self.manifest()
+            known = [*files_of(outcome for _, outcome in self._recorded(bool)), *(manifest.files() if manifest else ())]
+            self._remove_shards(names, {file.name for file in known})
 
     def commit(self, manifest: Manifest) -> None:
         """Put the new corpus in place of the old."""
-        if manifest != self.manifest():
-            write_manifest(self.root, manifest)
-        used = {name for file in manifest.files() for name in (file.name, file.name.partition("/")[0])}
-        for name in self._names("shards"):
-            if _SHARD_FILE.fullmatch(_PARTIAL.sub(r"\1", name)) and f"shards/{name}" not in used:
-                (self.root / "shards" / name).unlink(missing_ok=True)
-        # Journals go last: while one is there, the next run knows that it has something to clear away.
-        for name in sorted(self._names(), key=lambda name: bool(_JOURNAL.fullmatch(name))):
-            if _TOKENIZER.fullmatch(name) and name not in used:
-                shutil.rmtree(self.root / name)
-            elif _TOKENIZER.fullmatch(name):
-                for partial in filter(_PARTIAL.fullmatch, self._names(name)):
-                    (self.root / name / partial).unlink()
-            elif name == UNFINISHED or _JOURNAL.fullmatch(name) or (_PARTIAL.fullmatch(name) and MANIFEST in name):
-                (self.root / name).unlink(missing_ok=True)
+        self.publish(manifest)
+        self.tidy(manifest.files())
 
-    def _recorded(self, settings: str) -> Iterator[Outcome]:
-        for name in filter(_JOURNAL.fullmatch, self._names()):
-            for line in (self.root / name).read_bytes().splitlines():
+    def publish(self, manifest: Manifest) -> None:
+        """Write the manifest, once every file that it names is there."""
+        if not self.has(manifest.files()):
+            raise self.vanished()
+        if manifest != self.manifest():
+            self._append(b"\n")  # If this run is killed before it has tidied, the next will know to.
+            write_manifest(self.destination, manifest)
+
+    def tidy(self, keep: Iterable[StoredFile]) -> None:
+        """Remove all else that tokenloom wrote here."""
+        used = {name for file in keep for name in (file.name, file.name.partition("/")[0])}
+        self._remove_shards(self.names("shards"), used)
+        names = self.names()
+        for folder in filter(_TOKENIZER.fullmatch, names):
+            self._remove(
+                f"{folder}/{name}" for name in self.names(folder) if folder not in used or _PARTIAL.fullmatch(name)
+            )
+            if folder not in used:
+                self._remove([folder])
+        cut = {name: match[1] for name in names if (match := _PARTIAL.fullmatch(name))}
+        self._remove(name for name, whole in cut.items() if whole == MANIFEST or _is_trace(whole))
+        # These go last: while one is there, the next run knows that it has something to clear away.
+        self._remove(name for name in names if name == UNFINISHED)
+        self._remove(name for name in names if _is_trace(name) and name != UNFINISHED)
+
+    def vanished(self) -> TokenloomError:
+        """The error for finished work that is not there."""
+        return TokenloomError(
+            f"Files that were just written are missing from {self.folder.location}. Another run with other settings "
+            "may have committed there, or the machines that do the work may not share it. Nothing was committed. "
+            "Give an output that all machines share and no other job writes to, and run again."
+        )
+
+    def _recorded(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Outcome]]:
+        for journal in self.read(name for name in self.names() if _JOURNAL.fullmatch(name) and wanted(name)):
+            for line in journal.splitlines():
                 with suppress(ValueError):  # A kill or a full disk may have cut the line.
                     made_under, parts, shards = orjson.loads(line)
-                    if made_under == settings:
-                        yield Outcome.from_json(parts, list(map(ShardEntry.from_json, shards)))
-        if (manifest := self.manifest()) and manifest.preparation.get("settings") == settings:
+                    yield made_under, Outcome.from_json(parts, list(map(ShardEntry.from_json, shards)))
+        if (manifest := self.manifest()) and "settings" in manifest.preparation:
             shards = iter(manifest.shards)
             for count, parts in manifest.preparation["units"]:
-                yield Outcome.from_json(parts, list(islice(shards, count)))
+                yield manifest.preparation["settings"], Outcome.from_json(parts, list(islice(shards, count)))
 
-    def _names(self, inside: str = "") -> list[str]:
-        return os.listdir(self.root / inside) if (self.root / inside).is_dir() else []
+    def _require_ours(self) -> None:
+        names = set(self.names()) - _HARMLESS
+        if not names or _LOCK in names:
+            return
+        if MANIFEST in names:
+            if re.search(rb'"format":\s*"tokenloom"', b"".join(self.read([MANIFEST], 4096))):
+                return
+        elif any(map(_is_trace, names)):
+            return
+        found = "it is a file" if "." in names else f"it holds {', '.join(sorted(names)[:3])}"
+        raise ConfigError(
+            f"The output {self.folder.location} is not a corpus and is not empty: {found}. "
+            "Nothing was changed. Give a new or empty folder."
+        )
 
-    def _has_our_manifest(self) -> bool:
-        if not (self.root / MANIFEST).is_file():
-            return False
-        with (self.root / MANIFEST).open("rb") as file:
-            return (self.root / _LOCK).exists() or bool(re.search(rb'"format":\s*"tokenloom"', file.read(4096)))
+    def _mark_unfinished(self) -> None:
+        if not {MANIFEST, UNFINISHED} & set(self.names()):
+            self._touch(UNFINISHED)
+
+    def _remove_shards(self, names: list[str], used: set[str]) -> None:
+        ours = (f"shards/{name}" for name in names if _SHARD_FILE.fullmatch(_PARTIAL.sub(r"\1", name)))
+        self._remove(name for name in ours if name not in used)
+
+    def _touch(self, name: str) -> None:
+        (self.root / name).touch()
+
+    def _append(self, line: bytes) -> None:
+        self._journal = self._journal or journal_name(self.label)
+        with (self.root / self._journal).open("ab") as journal:
+            journal.write(line)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for path in (self.root / name for name in names):
+            if path.is_dir():
+                with suppress(OSError):  # What is still in it is not tokenloom's.
+                    path.rmdir()
+            else:
+                path.unlink(missing_ok=True)
 
     def _cannot_write(self, error: OSError) -> CannotWrite:
         failure = CannotWrite(
@@ -149,7 +236,21 @@ class Output:
         return failure
 
 
+def journal_name(label: str) -> str:
+    """A name for a journal that no other run uses."""
+    return f"journal-{label}{uuid.uuid4().hex}.jsonl"
+
+
+def files_of(outcomes: Iterable[Outcome]) -> list[StoredFile]:
+    """The files of these outcomes' shards."""
+    return [file for outcome in outcomes for shard in outcome.shards for file in shard.columns.values()]
+
+
 def preparation_of(settings: str | None, outcomes: list[Outcome]) -> dict[str, Any]:
     """What a manifest keeps of the work that made it."""
     units = [[len(outcome.shards), outcome.parts_json()] for outcome in outcomes]
     return {} if settings is None else {"settings": settings, "units": units}
+
+
+def _is_trace(name: str) -> bool:
+    return name == UNFINISHED or bool(_JOURNAL.fullmatch(name) or RECEIPT.fullmatch(name))

@@ -10,8 +10,9 @@ from tokenloom.arrays import id_dtype, ranges
 from tokenloom.corpus.folder import Folder
 from tokenloom.corpus.manifest import ShardEntry
 from tokenloom.corpus.shard import StoredShard
-from tokenloom.corpus.writing import write_shard, write_table
+from tokenloom.corpus.writing import Destination, write_shard, write_table
 from tokenloom.documents import Contents, Documents
+from tokenloom.preparing.inputs import stored_path
 from tokenloom.preparing.metadata import file_column
 from tokenloom.preparing.work import Origin, Outcome, Part
 from tokenloom.sources import InputFile
@@ -47,11 +48,15 @@ class Stock:
                 place = Place(outcome, position)
                 self._places[content, part.number, path] = self._places[content, part.number, None] = place
 
-    def origin(self, file: InputFile) -> Origin:
-        """Identify a file. It is read only if its stamp is new."""
-        path = file.path.encode(errors="backslashreplace").decode()
-        content = self._contents.get((path, file.stamp)) or f"{file.format}:{file.compression}:{file.content_hash()}"
-        return Origin(path, file.stamp, content)
+    def knows(self, file: InputFile) -> bool:
+        """Whether a file was met before with this stamp."""
+        return (stored_path(file), file.stamp) in self._contents
+
+    def origin(self, file: InputFile, digest: str | None = None) -> Origin:
+        """Identify a file. It is read only if its stamp is new and no `digest` is given."""
+        path = stored_path(file)
+        known = self._contents.get((path, file.stamp))
+        return Origin(path, file.stamp, known or f"{file.format}:{file.compression}:{digest or file.content_hash()}")
 
     def find(self, origin: Origin, number: int) -> Place | None:
         """Where that part of that content is kept. Of several copies, the one that leaves shards whole."""
@@ -64,7 +69,7 @@ class Stock:
         return self._previous
 
 
-def carry_over(folder: Folder, contents: Contents, first: Place, parts: list[Part]) -> Outcome:
+def carry_over(folder: Folder, into: Destination, contents: Contents, first: Place, parts: list[Part]) -> Outcome:
     """An outcome for `parts`, which are stored from `first` on, perhaps under other paths. Nothing is tokenized."""
     old = first.outcome
     paths = [part.origin.path for part in parts]
@@ -81,10 +86,10 @@ def carry_over(folder: Folder, contents: Contents, first: Place, parts: list[Par
             table = StoredShard(folder, entry, contents).table.slice(start, stop - start)
             table = table.set_column(0, "file", files.slice(offset + start, stop - start))
             if stop - start == entry.documents:
-                shards.append(replace(entry, columns=entry.columns | {"table": write_table(folder.root, table)}))
+                shards.append(replace(entry, columns=entry.columns | {"table": write_table(into, table)}))
             else:
                 documents = _cut_out(folder, entry, contents, start, stop)
-                shards.append(write_shard(folder.root, replace(documents, table=table), contents))
+                shards.append(write_shard(into, replace(documents, table=table), contents))
         offset += entry.documents
     return Outcome(parts, shards)
 

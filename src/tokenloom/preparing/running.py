@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import chain
+from typing import Protocol
 
 from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.preparing.planning import weight
 from tokenloom.preparing.work import Outcome, Unit
-from tokenloom.preparing.workers import Advance, Job, Workers
+from tokenloom.preparing.workers import Advance, Job
 
 SMALL_JOB_BYTES = 16 << 20
 """Less than this is done sooner than workers can start."""
@@ -17,20 +18,41 @@ SMALL_JOB_BYTES = 16 << 20
 Step = Unit | Outcome | Exception
 
 
+class Pool(Protocol):
+    """Processes that run one job on many units, here or on a cluster."""
+
+    count: int
+    remote: bool
+    """Whether they are elsewhere, so that this process should do none of the work, however little there is."""
+
+    def assign(self, job: Job, advance: Advance) -> None:
+        """Set the job, before any unit."""
+
+    def submit(self, task: Unit) -> Future[Outcome]:
+        """Queue a unit."""
+
+    def relay_warnings(self) -> None:
+        """Issue what the workers have warned of."""
+
+
 def run_plan(
     plan: Iterable[Unit | Outcome],
     job: Job,
-    workers: Workers,
+    workers: Pool,
     small_job: int,
     advance: Advance,
     finished: Callable[[Outcome], None],
 ) -> Iterator[Outcome]:
     """The outcome of each step. `finished` hears of each unit as it ends, which may be out of order.
 
-    Workers are used if there are two units or more, of `small_job` bytes or more. Of several errors, the first in
-    input order is raised.
+    Local workers are used if there are two units or more, of `small_job` bytes or more. Of several errors, the
+    first in input order is raised.
     """
     steps = _with_failure(plan)
+    if workers.remote:
+        workers.assign(job, advance)
+        yield from _in_workers(steps, workers, finished)
+        return
     head, large = _look_ahead(steps, small_job) if workers.count > 1 else (deque(), False)
     steps = chain((head.popleft() for _ in range(len(head))), steps)
     if large:
@@ -71,7 +93,7 @@ def _look_ahead(steps: Iterator[Step], small_job: int) -> tuple[deque[Step], boo
     return head, False
 
 
-def _in_workers(steps: Iterator[Step], workers: Workers, finished: Callable[[Outcome], None]) -> Iterator[Outcome]:
+def _in_workers(steps: Iterator[Step], workers: Pool, finished: Callable[[Outcome], None]) -> Iterator[Outcome]:
     ordered: deque[Future[Outcome]] = deque()
     running: set[Future[Outcome]] = set()
     while True:

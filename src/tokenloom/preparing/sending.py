@@ -28,7 +28,7 @@ def pack(value: Any) -> bytes:
         with ExitStack() as cleanup:
             packer(stream := io.BytesIO()).dump(value)
     except Exception as error:
-        raise _cannot_travel(error) from error
+        raise _cannot_travel(error, "Create what it holds inside the transform") from error
     return stream.getvalue()
 
 
@@ -37,7 +37,7 @@ def unpack(data: bytes) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        raise _cannot_travel(error) from error
+        raise _cannot_travel(error, "Install what it imports wherever workers run") from error
 
 
 @cache
@@ -54,8 +54,8 @@ def _importable(name: str) -> bool:
     return True
 
 
-def _cannot_travel(error: Exception) -> ConfigError:
+def _cannot_travel(error: Exception, remedy: str) -> ConfigError:
     return ConfigError(
         f"The transform or a record cannot be sent to a worker process ({type(error).__name__}: {error}). "
-        "Create what it holds inside the transform, or use workers=1."
+        f"{remedy}, or use workers=1 on one machine."
     )

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenloom.corpus.manifest import ShardEntry
-from tokenloom.corpus.writing import start_shard
+from tokenloom.corpus.writing import Destination, start_shard
 from tokenloom.documents import Documents
 from tokenloom.preparing.encoder import Encoder
 from tokenloom.preparing.metadata import widened
-from tokenloom.sources import Block, Piece
+from tokenloom.sources import ITERABLE, Block, Piece
 
 SHARD_BYTES = 16 << 20
 """Documents are written out once they take this much memory, or an eighth of the size of a very large unit."""
@@ -25,7 +24,7 @@ class Origin(NamedTuple):
     path: str
     stamp: str
     content: str
-    """Its format, compression and hash. Empty for an iterable."""
+    """Its format, compression and hash, or a digest of its name and stamp where it was not hashed."""
 
 
 class Part(NamedTuple):
@@ -56,7 +55,7 @@ class Outcome:
     shards: list[ShardEntry] = field(default_factory=list)
     first_fault: str | None = None
     fields: str | None = None
-    """These two are as in `Encoded`. They serve this run's messages, and are not stored."""
+    """These two are as in `Encoded`. They serve one job's messages, and are not kept in the corpus."""
 
     def parts_json(self) -> list[Any]:
         """The parts as JSON-ready data."""
@@ -68,7 +67,7 @@ class Outcome:
         return Outcome([Part(Origin(*part[:3]), *part[3:]) for part in parts], shards)
 
 
-def run_unit(encoder: Encoder, folder: Path, unit: Unit, advance: Callable[[int], None]) -> Outcome:
+def run_unit(encoder: Encoder, folder: Destination, unit: Unit, advance: Callable[[int], None]) -> Outcome:
     """Encode a unit and store its shards in `folder`. `advance` is told the bytes of input as they are used.
 
     The shards are not yet synced: whoever gets the outcome waits for the disk, while this process goes on.
@@ -108,5 +107,5 @@ def run_unit(encoder: Encoder, folder: Path, unit: Unit, advance: Callable[[int]
         outcome.parts.append(part._replace(documents=count, skipped=dict(skipped) or None, notes=dict(notes) or None))
     if held:
         store()
-    advance(unreported if unit.parts[0].origin.content else size)
+    advance(size if unit.parts[0].origin.path == ITERABLE else unreported)
     return outcome

@@ -44,16 +44,32 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Workers:
+class Relay:
+    """Takes the warnings of workers from any thread."""
+
+    def __init__(self) -> None:
+        self._warnings: SimpleQueue[tuple[str, type[Warning]]] = SimpleQueue()
+        self._warned: set[tuple[str, type[Warning]]] = set()
+
+    def relay_warnings(self) -> None:
+        """Issue in this thread, once each, what the workers have warned of."""
+        while not self._warnings.empty():
+            if (warning := self._warnings.get()) not in self._warned:
+                self._warned.add(warning)
+                warnings.warn(*warning, stacklevel=2)
+
+
+class Workers(Relay):
     """Up to `count` processes that run one job on many tasks. Each imports the `preload` modules as it starts."""
 
+    remote = False
+
     def __init__(self, count: int, preload: Sequence[str]) -> None:
+        super().__init__()
         self.count, self._preload = count, ",".join(preload)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._threads: list[threading.Thread] = []
         self._tasks: SimpleQueue[tuple[Any, Future[Any]] | None] = SimpleQueue()
-        self._warnings: SimpleQueue[tuple[str, type[Warning]]] = SimpleQueue()
-        self._warned: set[tuple[str, type[Warning]]] = set()
 
     def start(self, count: int) -> None:
         """Have `count` processes running. They start by themselves when tasks come; this lets them start sooner."""
@@ -75,13 +91,6 @@ class Workers:
             self._threads.append(threading.Thread(target=self._attend, args=[self._processes[index]], daemon=True))
             self._threads[index].start()
         return future
-
-    def relay_warnings(self) -> None:
-        """Issue in this thread, once each, what the workers have warned of."""
-        while not self._warnings.empty():
-            if (warning := self._warnings.get()) not in self._warned:
-                self._warned.add(warning)
-                warnings.warn(*warning, stacklevel=2)
 
     def close(self) -> None:
         """End the workers, whatever they are doing."""
@@ -142,8 +151,7 @@ def serve(requests: IO[bytes], replies: IO[bytes], preload: str) -> None:
             _send(replies, (kind, value))
 
     def relay(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-        known = (kind for kind in category.__mro__ if kind.__module__ in ("builtins", "tokenloom.errors"))
-        reply("warning", (str(message), next(known)))
+        reply("warning", portable_warning(message, category))
 
     threading.Thread(target=listen, daemon=True).start()
     warnings.showwarning = relay
@@ -156,7 +164,7 @@ def serve(requests: IO[bytes], replies: IO[bytes], preload: str) -> None:
                 job = unpack(packed_job)
             answer = "result", job(unpack(task), lambda amount: reply("progress", amount))
         except Exception as error:
-            answer = "error", _portable(error)
+            answer = "error", portable_error(error)
         sys.stdout.flush()
         reply(*answer)
 
@@ -166,7 +174,13 @@ def _send(pipe: IO[bytes], message: tuple[Any, Any]) -> None:
     pipe.flush()
 
 
-def _portable(error: Exception) -> bytes:
+def portable_warning(message: Warning | str, category: type[Warning]) -> tuple[str, type[Warning]]:
+    """A warning's text, and the nearest category that the caller is sure to have."""
+    return str(message), next(kind for kind in category.__mro__ if kind.__module__ in ("builtins", "tokenloom.errors"))
+
+
+def portable_error(error: Exception) -> bytes:
+    """An exception, pickled so that it can be raised in the caller."""
     trace = "".join(traceback.format_exception(error))
     if not isinstance(error, TokenloomError):
         error.add_note(f"In a worker process:\n{trace}")
