@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,3 +39,9 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def fuzz_rounds():
+    """How many times longer than usual the tests that damage files run: `FUZZ_ROUNDS=100 pytest -k damage`."""
+    return int(os.environ.get("FUZZ_ROUNDS", 1))

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tokenloom import presets
     from tokenloom.corpus.corpus import Corpus
     from tokenloom.errors import ConfigError, CorruptCorpus, InputError, StateMismatch, TokenloomError, TokenloomWarning
-    from tokenloom.evaluation import perplexity
+    from tokenloom.evaluation.perplexity import perplexity
     from tokenloom.layouts.chunks import Chunks
     from tokenloom.layouts.document_lanes import DocumentLanes
     from tokenloom.layouts.lanes import Lanes
@@ -58,7 +58,7 @@ _HOMES = {
     "Rows": "loading.rows",
     "Stream": "preparing.stream",
     "DecoderTokens": "loading.decoder_tokens",
-    "perplexity": "evaluation",
+    "perplexity": "evaluation.perplexity",
     "TokenloomError": "errors",
     "ConfigError": "errors",
     "InputError": "errors",

@@ -53,4 +53,4 @@ def test_verify_finds_a_flipped_bit_a_cut_file_and_a_missing_one(cli, folder):
 def test_a_fault_is_a_message_and_a_failure(cli, folder):
     result = cli("show", folder, "--layout", "paked", check=False)
     assert result.returncode == 1
-    assert "Did you mean 'packed'?" in result.stderr
+    assert "Did you mean 'Packed'?" in result.stderr

@@ -94,6 +94,11 @@ class Corpus:
         unit = "vectors" if self._view.store.contents.width else "tokens"
         return f"<Corpus of {len(self):,} documents and {self.num_tokens:,} {unit}>"
 
+    def _repr_html_(self) -> str:
+        from tokenloom.report.page import corpus_html
+
+        return corpus_html(self)
+
     @cached_property
     def lengths(self) -> Ints:
         """The length of each document."""

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import offsets_of
-from tokenloom.checks import require_choice, require_flags, require_int
+from tokenloom.checks import require_flags, require_int
 from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.facts import Facts
 from tokenloom.layouts.layout import Layout
 from tokenloom.layouts.plan import Deal
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.fill import Fill
+from tokenloom.loading.ledger import make_ledger
 from tokenloom.loading.output import Output, Transform
 from tokenloom.loading.partition import open_schedule
 from tokenloom.loading.placement import Placement
-from tokenloom.loading.provenance import Fragments
 from tokenloom.loading.ranks import find_rank, refuse_dataloader_worker
-from tokenloom.loading.schedule import Block, Cursor, Schedule
+from tokenloom.loading.schedule import Block, Cursor
 from tokenloom.loading.settings import Settings
 from tokenloom.loading.state import load_state, save_state
+from tokenloom.loading.steps import Steps
 from tokenloom.spans import Spans
 
 _RESTARTS_BEFORE_WARNING = 3
@@ -38,7 +39,7 @@ class Loader:
         global_batch_size: Rows in a step on all ranks. More than one batch of each makes a step several batches long.
         max_tokens: In place of `batch_size`: the most cells in a batch, padding included.
         group_by_length: Sort rows by length within pools, to pad less.
-        shuffle: By default true, except for `Windows` and `Lanes`.
+        shuffle: By default true, except for `Windows` and `Lanes`. "block" keeps reads local, for object storage.
         seed: With the epoch, all that the order depends on.
         drop_last: Leave out an epoch's last step if it is not full.
         skip: Steps to pass over.
@@ -64,7 +65,7 @@ class Loader:
         global_batch_size: int | None = None,
         max_tokens: int | None = None,
         group_by_length: bool = False,
-        shuffle: bool | None = None,
+        shuffle: bool | str | None = None,
         seed: int = 0,
         drop_last: bool = False,
         skip: Iterable[int] = (),
@@ -91,6 +92,13 @@ class Loader:
             world_size,
         )
         self._open(settings.checked(), Output(tensors, device, batch_first, transform), group)
+
+    @classmethod
+    def from_recipe(cls, path: str | os.PathLike[str], **settings: Any) -> Loader:
+        """The loader that a YAML recipe describes. `settings` are arguments of `Loader`, and replace the recipe's."""
+        from tokenloom.loading.recipe import Recipe
+
+        return Recipe(path).loader(cls, settings)
 
     def _open(self, settings: Settings, output: Output, group: Any = None) -> None:
         self._settings, self._output, self._schedule = settings, output, open_schedule(settings, group)
@@ -156,7 +164,7 @@ class Loader:
 
     def seek(self, step: int) -> None:
         """Go to the start of a step."""
-        self._move_to(self._indexed("seek").cursor_at(_step_number(step)))
+        self._move_to(self._steps("seek").start_of(step))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: JSON-ready, and the same on every rank unless partitioned."""
@@ -191,7 +199,7 @@ class Loader:
 
     def batch_at(self, step: int, *, micro_batch: int = 0) -> Batch:
         """This rank's batch of any step, skipped or not. The loader does not move."""
-        block = self._block_at("batch_at", step)
+        block = self._steps("batch_at").block(step)
         index = require_int("micro_batch", micro_batch, 0, len(block) - 1)
         return self._output.batch(block.placement, block.fill, index, block)
 
@@ -201,59 +209,45 @@ class Loader:
         Rows count on through the step's batches.
         """
         require_flags(all_ranks=all_ranks)
-        placement = self._block_at("explain", step, all_ranks).placement
-        first_rows = offsets_of(placement.rows * ~placement.fillers)
-        spans = placement.spans._replace(row=placement.spans.row + first_rows[placement.batch])
-        listed = Fragments(spans, placement.sources).listed()
-        batches = first_rows.searchsorted([span.row for span in listed], "right") - 1
-        for span, batch in zip(listed, batches.tolist(), strict=True):
-            span["rank"] = batch % self._settings.world_size if all_ranks else self._settings.rank
-        return listed
+        return self._steps("explain").explain(step, all_ranks)
 
     def find(self, document: int, *, source: str | None = None) -> list[int]:
         """The steps of this epoch that hold a document, on any rank. A mixture needs the document's `source`."""
-        schedule = self._indexed("find")
-        names = [name for name, _ in schedule.plan.sources]
-        number = names.index(
-            require_choice("source", names[0] if source is None and len(names) == 1 else source, names)
-        )
-        view, steps = schedule.plan.sources[number].view, set()
-        require_int("document", document, 0, int(view.store.first_documents[-1]) - 1)
-        for place in view.places_of(document):
-            start, stop = view.offsets_at(np.array([place, place + 1])).tolist()
-            units = schedule.plan.find(self.epoch, number, start, stop).tolist() if start < stop else []
-            steps |= {self._step_of(unit) for unit in units}
-        return sorted(step for step in steps if step is not None)
+        return self._steps("find").find(self.epoch, document, source)
+
+    def ledger(self, *, steps: int | None = None, tokens: int | None = None) -> Facts:
+        """Account for every token of a pass, on all ranks: `tokens` = `scored` + `unscored` + all of `dropped`.
+
+        `padding` and repeated `context` stand beside them. `sources` has the same for each source, with its `share`
+        and its `repeats` over this epoch, or over a run of so many `steps` or `tokens`. No ids are read.
+        """
+        return make_ledger(self.layout, self._steps("ledger").schedule, self.epoch, steps, tokens)
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         refuse_dataloader_worker()
         try:
-            yield from self._batches()
+            while (yield from self._until_moved()):
+                pass
         finally:
             self._schedule.plan.rest()
 
-    def _batches(self) -> Iterator[Batch]:
-        moves, make = None, self._output.batch
-        # A seek or a load in the middle of a loop takes effect at the next batch.
-        while moves != self._moves:
-            moves = self._moves
-            for block in self._schedule.blocks(self._position()):
-                placement, fill, last = block.placement, block.fill, len(block) - 1
-                for index in range(len(block)):
-                    batch = make(placement, fill, index, block)
-                    if index == last and block.final:
-                        self._finish_epoch(block)
-                        yield batch
-                        return
-                    self._delivered = (block, index)
+    def _until_moved(self) -> Generator[Batch, None, bool]:
+        """Batches to the end of the epoch, or until a seek or a load in the middle of the loop. Says which."""
+        moves, make = self._moves, self._output.batch
+        for block in self._schedule.blocks(self._position()):
+            placement, fill, last = block.placement, block.fill, len(block) - 1
+            for index in range(len(block)):
+                batch = make(placement, fill, index, block)
+                if index == last and block.final:
+                    self._finish_epoch(block)
                     yield batch
-                    if moves != self._moves:
-                        break
-                else:
-                    continue
-                break
-            else:
-                self._finish_epoch(block)
+                    return False
+                self._delivered = (block, index)
+                yield batch
+                if moves != self._moves:
+                    return True
+        self._finish_epoch(block)
+        return False
 
     def _finish_epoch(self, block: Block) -> None:
         self._start = self._delivered = block.end
@@ -269,31 +263,7 @@ class Loader:
         delivered = self._delivered
         return delivered if isinstance(delivered, Cursor) else delivered[0].after(delivered[1])
 
-    def _indexed(self, method: str) -> Schedule:
+    def _steps(self, method: str) -> Steps:
         if self._schedule.plan.stream_tokens:
             raise ConfigError(f"A loader over a Stream reads in order, so it has no {method}. Prepare the data first.")
-        return self._schedule
-
-    def _block_at(self, method: str, step: int, all_ranks: bool = False) -> Block:
-        schedule, resumed = self._indexed(method), self._resumed
-        cursor = schedule.cursor_at(_step_number(step))
-        # After a resume under another batch size, the rest of that epoch's steps begin off the usual grid.
-        if cursor.epoch == resumed.epoch and step >= resumed.step:
-            units = resumed.units - resumed.into_step + (step - resumed.step) * schedule.step_units(cursor.epoch)
-            if len(block := Block(schedule, cursor._replace(units=units), 1, frozenset(), all_ranks)):
-                return block
-        return Block(schedule, cursor, 1, frozenset(), all_ranks)
-
-    def _step_of(self, unit: int) -> int | None:
-        schedule, resumed = self._schedule, self._resumed
-        first_step, origin = schedule.first_step(self.epoch), 0
-        if resumed.epoch == self.epoch and unit >= resumed.units - resumed.into_step:
-            first_step, origin = resumed.step, resumed.units - resumed.into_step
-        step_units = schedule.step_units(self.epoch)
-        steps = (unit - origin) // step_units
-        dropped = schedule.drop_last and origin + (steps + 1) * step_units > schedule.plan.size(self.epoch)
-        return None if dropped else first_step + steps
-
-
-def _step_number(step: int) -> int:
-    return require_int("step", step, 0, 1 << 40)
+        return Steps(self._schedule, self._resumed)

@@ -1,20 +1,19 @@
 """Prints figures and decoded batches in a terminal. Users' text is never read as markup or as control codes."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import orjson
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
 
-from tokenloom.layouts.plan import MAIN
-from tokenloom.loading.batch import Batch
-from tokenloom.report.runs import place_of, runs_of
 from tokenloom.terminal import printable
 
+if TYPE_CHECKING:
+    from tokenloom.loading.placement import Placement
+
 _COLOURS = ("cyan", "yellow", "green", "magenta", "bright_blue", "red")
+_EXCERPT_TOKENS = 32
 
 
 def print_json(figures: Any) -> None:
@@ -27,39 +26,55 @@ def print_figures(figures: Mapping[str, Any]) -> None:
     shown = {name.replace("_", " "): value for name, value in figures.items() if value not in (None, {}, [])}
     width = max(map(len, shown), default=0)
     for name, value in shown.items():
-        print(f"{name:<{width}}  {printable(_spelled(value))}")
+        print(f"{name:<{width}}  {printable(spelled(value))}")
 
 
-def print_batch(batch: Batch) -> None:
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Print a header and rows: names to the left, figures to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for name, *figures in cells:
+        print("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+
+
+def print_step(placement: Placement, step: int, whole_rows: int) -> None:
     """Print each row's documents in turn, a colour each. The margin says what is scored, also without colours."""
-    console, rows = Console(highlight=False), runs_of(batch)
-    width = sum(run.length for run in rows[0])
-    console.print(Text(f"Step {batch.step}: {len(rows)} x {width:,} positions, {batch.num_targets:,} targets", "bold"))
-    if "targets" in batch:
-        console.print("These are the inputs. A position is scored when the model must predict what follows it.")
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+
+    from tokenloom.report.runs import by_span, decode_span, headline, place_of, rows_of, text_of
+
+    console, batches = Console(highlight=False), range(len(placement))
+    console.print(Text(headline(placement, batches, step), "bold"))
     colours: dict[tuple[str, int], str] = {}
-    for number, row in enumerate(rows):
+    for number, row in enumerate(rows_of(placement, batches)):
+        if number == whole_rows:
+            console.print("\nFrom here on only the start of each span is shown; --rows shows more rows whole.")
         console.print(Text(f"\nRow {number}", "bold"))
-        span, colour = None, ""
-        for run in row:
-            if run.span is not None and run.span is not span:
-                span = run.span
+        for span, runs in by_span(row):
+            colour = ""
+            if span is not None:
                 colour = colours.setdefault((span.source, span.document), _COLOURS[len(colours) % len(_COLOURS)])
-                source = "" if span.source == MAIN else f"{span.source}: "
-                console.print(Text(printable(f"  {source}{place_of(span)}"), f"bold {colour}"), soft_wrap=True)
-            style = {"scored": colour, "unscored": f"dim italic {colour}", "padding": "dim reverse"}[run.kind]
-            line = Table.grid(padding=(0, 1))
-            line.add_column(width=8)
-            line.add_column(overflow="fold")
-            line.add_row(Text(run.kind, "dim"), Text(printable(run.text), style))
-            console.print(Padding(line, (0, 0, 0, 4), expand=False))
+                console.print(Text(printable(f"  {place_of(span)}"), f"bold {colour}"), soft_wrap=True)
+            if number >= whole_rows:
+                excerpt = "".join(text for _, pieces in decode_span(runs, _EXCERPT_TOKENS) for _, text in pieces)
+                console.print(Text(printable(f"    {'' if span else 'padding  '}{excerpt}"), colour), soft_wrap=True)
+                continue
+            styles = {"scored": colour, "unscored": f"dim italic {colour}", "padding": "dim reverse"}
+            lines = Table.grid(padding=(0, 1))
+            lines.add_column(width=8)
+            lines.add_column(overflow="fold")
+            for kind, pieces in decode_span(runs):
+                lines.add_row(Text(kind, "dim"), Text(printable(text_of(pieces)), styles[kind]))
+            console.print(Padding(lines, (0, 0, 0, 4), expand=False))
 
 
-def _spelled(value: Any) -> str:
+def spelled(value: Any) -> str:
+    """A figure, or a list or dict of them, for people."""
     if isinstance(value, Mapping):
-        return ", ".join(f"{name} {_spelled(each)}" for name, each in value.items())
+        return ", ".join(f"{name} {spelled(each)}" for name, each in value.items())
     if isinstance(value, list):
-        return ", ".join(map(_spelled, value))
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.4g}" if isinstance(value, float) else str(value)
+        return ", ".join(map(spelled, value))
+    return f"{value:,}" if isinstance(value, int) else str(value)

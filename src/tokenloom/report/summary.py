@@ -7,6 +7,7 @@ import numpy as np
 from tokenloom.arrays import Ints, offsets_of, sum_by
 from tokenloom.corpus.corpus import Corpus
 from tokenloom.corpus.view import View
+from tokenloom.facts import Facts
 
 
 def summarize(corpus: Corpus) -> dict[str, Any]:
@@ -44,3 +45,23 @@ def length_counts(view: View) -> tuple[Ints, Ints]:
         sizes, places = np.unique(np.concatenate([sizes, more_sizes]), return_inverse=True)
         counts = sum_by(places, np.concatenate([counts, more_counts]), len(sizes))
     return sizes, counts
+
+
+def ledger_table(ledger: Facts) -> list[list[str]]:
+    """A ledger as a header and rows of text: a row for each source, and one for all if they are several."""
+    reasons = list(ledger.dropped)
+    header = ["", "tokens", "scored", "unscored", *(f"dropped: {reason}" for reason in reasons), "padding"]
+    header += ["context"] * bool(ledger.context)
+    rows = [[*header, "rows", "share", "repeats"]]
+    entries = list(ledger.sources.items()) + [("all", ledger)] * (len(ledger.sources) > 1)
+    for name, entry in entries:
+        counts = {**entry, **{f"dropped: {reason}": entry.dropped.get(reason, 0) for reason in reasons}}
+        over_the_run = ["", ""] if entry is ledger else [f"{entry.share:.1%}", f"{entry.repeats:,.2f}"]
+        rows.append([name, *(f"{counts[key]:,}" for key in [*header[1:], "rows"]), *over_the_run])
+    return rows
+
+
+def ledger_caption(ledger: Facts) -> str:
+    """What the columns of `ledger_table` refer to."""
+    run = f"{ledger.steps:,} steps ({ledger.run_tokens:,} tokens)"
+    return f"Counts are for one pass over each source. Shares of rows and repeats are for a run of {run}."

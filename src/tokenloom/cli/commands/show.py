@@ -4,20 +4,20 @@ from typing import Annotated
 
 from typer import Option
 
-from tokenloom.cli import batching
-from tokenloom.cli.options import CorpusArgument
-from tokenloom.report.console import print_batch
+from tokenloom.cli.batching import takes_loader
+from tokenloom.loading.loader import Loader
+from tokenloom.report.console import print_json, print_step
 
 
+@takes_loader
 def show(
-    corpus: CorpusArgument,
+    loader: Loader,
     step: Annotated[int, Option(help="The step to show.")] = 0,
-    layout: batching.LayoutOption = None,
-    length: batching.LengthOption = None,
-    settings: batching.SetOption = None,
-    batch_size: batching.BatchSizeOption = 2,
-    seed: batching.SeedOption = 0,
-    shuffle: batching.ShuffleOption = None,
+    rows: Annotated[int, Option(min=0, help="How many rows to print whole. The rest show each span's start.")] = 16,
+    json: Annotated[bool, Option("--json", help="Print the spans as JSON.")] = False,
 ) -> None:
-    """Print a decoded batch: its documents, their files and lines, and what is scored, unscored and padding."""
-    print_batch(batching.loader_from(corpus, layout, length, settings, batch_size, seed, shuffle).batch_at(step))
+    """Print a step, decoded: its documents, their files and lines, and what is scored, unscored and padding."""
+    if json:
+        print_json(loader.explain(step, all_ranks=True))
+    else:
+        print_step(loader._steps("show").block(step, all_ranks=True).placement, step, rows)

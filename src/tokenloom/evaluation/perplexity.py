@@ -64,7 +64,7 @@ def perplexity(
         if value is not None:
             require_int(name, value)
     try:
-        from tokenloom.scoring import scorer_of
+        from tokenloom.evaluation.scoring import scorer_of
     except ModuleNotFoundError as error:
         raise ConfigError(f'perplexity needs {error.name}. Install it with `pip install ".[torch]"`.') from None
     corpus = _stored_corpus(inputs)

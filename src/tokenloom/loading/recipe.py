@@ -1,0 +1,116 @@
+"""A recipe: corpora, layouts, a mixture and loader settings in YAML, under their names in Python."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenloom.checks import require_choice
+from tokenloom.corpus.corpus import Corpus
+from tokenloom.errors import ConfigError
+from tokenloom.layouts.catalogue import layout_named
+from tokenloom.layouts.layout import Layout
+from tokenloom.layouts.mix import Mix
+from tokenloom.loading.yaml_data import Section, read_yaml, scalar
+
+_Loader = TypeVar("_Loader")
+_CORPUS_KEYS = ("path", "eos_id", "tokenizer", "dtype", "split", "part", "head")
+_NOT_DATA = ("layout", "group", "transform")
+_SIZES = ("batch_size", "global_batch_size")
+
+
+class Recipe:
+    """A recipe's file. Paths in it count from its folder."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser()
+        self._top = self._section("A recipe", read_yaml(self._path), 1, ("sources", "mix", "loader"), ("sources",))
+
+    def loader(self, make: Callable[..., _Loader], overrides: dict[str, Any]) -> _Loader:
+        """Call `make`, which is `Loader`, with the layout and the settings. `overrides` replace the recipe's."""
+        known = [name for name in inspect.signature(make).parameters if name not in _NOT_DATA]
+        settings = self._part(self._top, "loader", known)
+        # A size given in one way replaces a size written in the other.
+        replaced = _SIZES if "max_tokens" in overrides else ("max_tokens",) if overrides.keys() & _SIZES else ()
+        layout = self._layout()
+        with self._at(settings.line):
+            return make(layout, **{key: settings[key] for key in settings if key not in replaced} | overrides)
+
+    def setting(self, name: str) -> Any:
+        """One of the loader's settings, if the recipe has it."""
+        return self._part(self._top, "loader").get(name)
+
+    def _layout(self) -> Layout:
+        sources = self._part(self._top, "sources")
+        mix = self._part(self._top, "mix", [field.name for field in fields(Mix) if field.name != "sources"])
+        layouts = {name: self._source(sources, name) for name in sources}
+        if len(layouts) == 1 and "mix" not in self._top:
+            return next(iter(layouts.values()))
+        settings = dict(mix)
+        if mix.get("schedule") is not None:
+            settings["schedule"] = {scalar(row): weights for row, weights in self._part(mix, "schedule").items()}
+        with self._at(mix.line if mix else sources.line):
+            return Mix(layouts, **settings)  # type: ignore[arg-type]
+
+    def _source(self, sources: Section, name: str) -> Layout:
+        source = self._part(sources, name)
+        self._section(f"The source {name!r}", source, source.line, required=("layout",))
+        with self._at(source.lines["layout"]):
+            kind = layout_named("layout", source["layout"])
+        known = {field.name: field.default is MISSING for field in fields(kind)}
+        required = [key for key, needed in known.items() if needed]
+        self._section(f"The source {name!r}", source, source.line, [*known, "layout"], required)
+        settings = {key: source[key] for key in source if key != "layout"} | {"corpus": self._corpus(source)}
+        with self._at(sources.lines[name]):
+            layout: Layout = kind(**settings)
+        return layout
+
+    def _corpus(self, source: Section) -> Corpus:
+        spec: dict[str, Any] = {"path": source["corpus"]}
+        if isinstance(source["corpus"], Section):
+            spec = self._part(source, "corpus", _CORPUS_KEYS, ("path",))
+        shares = self._part(source["corpus"], "split") if "split" in spec else {}
+        with self._at(source.lines["corpus"]):
+            paths = list(map(self._located, spec["path"] if isinstance(spec["path"], list) else [spec["path"]]))
+            tokenizer = spec.get("tokenizer")
+            if tokenizer is not None and os.path.exists(self._located(tokenizer)):
+                tokenizer = self._located(tokenizer)
+            corpus = Corpus.open(paths, eos_id=spec.get("eos_id"), tokenizer=tokenizer, dtype=spec.get("dtype"))
+            if "split" in spec or "part" in spec:
+                splits = corpus.split(**shares)
+                corpus = splits[require_choice("part", spec.get("part"), splits)]
+            return corpus.head(spec["head"]) if "head" in spec else corpus
+
+    def _located(self, path: Any) -> str:
+        if not isinstance(path, str) or not path.isprintable() or len(path) > 4096:
+            raise ConfigError(f"{path!r:.80} is not a path. Give one, in quotes if it looks like a number.")
+        return path if "://" in path else os.path.join(self._path.parent, os.path.expanduser(path))
+
+    def _part(
+        self, parent: Section, key: str, known: Collection[str] | None = None, required: Collection[str] = ()
+    ) -> Section:
+        line = parent.lines.get(key, parent.line)
+        return self._section(key, Section(line) if parent.get(key) is None else parent[key], line, known, required)
+
+    def _section(
+        self, name: str, value: Any, line: int, known: Collection[str] | None = None, required: Collection[str] = ()
+    ) -> Section:
+        if not isinstance(value, Section):
+            raise ConfigError(f"{self._path}:{line}: {name} holds {value!r:.60}. Give lines of `name: value`.")
+        for key in value if known is not None else ():
+            with self._at(value.lines[key]):
+                require_choice("key", key, known or ())
+        for key in required:
+            if key not in value:
+                raise ConfigError(f"{self._path}:{line}: {name} has no {key!r} among {list(value)}. Add it.")
+        return value
+
+    @contextmanager
+    def _at(self, line: int) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, OSError) as error:
+            raise ConfigError(f"{self._path}:{line}: {error}") from None
