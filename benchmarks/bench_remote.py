@@ -1,6 +1,6 @@
 """An epoch from an S3 server on loopback with 50 ms of added latency, through a cache smaller than the corpus.
 
-`litdata` is compared if it is installed in .venv-peers. It gets the same ids, and the best of several settings.
+`litdata` is compared if it is installed in .venv-peers. It gets the same ids, room for all, and its best setting.
 """
 
 import json
@@ -43,7 +43,18 @@ def read_tokenloom(url, shuffle, rank="0", world_size="1", steps=None):
     started = time.perf_counter()
     settings = {"shuffle": json.loads(shuffle), "rank": int(rank), "world_size": int(world_size), "tensors": "numpy"}
     loader = tl.Loader(tl.Chunks(tl.Corpus.open(url), LENGTH), BATCH_SIZE, **settings)
-    consume((batch["input_ids"] for batch in islice(loader, steps and int(steps))), started)
+    batches = in_step(islice(loader, steps and int(steps)), int(rank), int(world_size))
+    consume((batch["input_ids"] for batch in batches), started)
+
+
+def in_step(batches, rank, world_size):
+    """Keep the ranks within a few steps of each other, as their gradients would."""
+    done = np.memmap(Path(os.environ["TOKENLOOM_CACHE"]) / "steps", np.int64, "r+", shape=world_size).data
+    for step, batch in enumerate(batches):
+        yield batch
+        done[rank] = step
+        while min(done) < step - 4:
+            time.sleep(0.001)
 
 
 def write_litdata(folder, chunk_shards):
@@ -65,7 +76,7 @@ def read_litdata(url, ahead):
         cache_dir=os.environ["TOKENLOOM_CACHE"],
         item_loader=TokensLoader(LENGTH),
         shuffle=True,
-        max_cache_size=CACHE_BYTES,
+        max_cache_size="100GB",  # With one smaller than the corpus, 0.2.76 can fail as it evicts.
         max_pre_download=int(ahead),
     )
     consume((ids.numpy().astype(np.int64) for ids in StreamingDataLoader(dataset, batch_size=BATCH_SIZE)), started)
@@ -100,6 +111,7 @@ def main():
             proxy.served.clear()
             with tempfile.TemporaryDirectory(dir=work) as cache:
                 own = environment | {"TOKENLOOM_CACHE": cache, "TOKENLOOM_CACHE_SIZE": str(cache_bytes), "HOME": cache}
+                (Path(cache) / "steps").write_bytes(bytes(8 * len(jobs)))
                 commands = [[python, __file__, *map(str, job)] for job in jobs]
                 running = [subprocess.Popen(command, env=own, stdout=subprocess.PIPE) for command in commands]
                 results = [json.loads(process.communicate()[0].splitlines()[-1]) for process in running]
@@ -119,9 +131,11 @@ def main():
         write_tokenloom(folder / "ours")
         ours, block = ["read_tokenloom", bucket.upload(folder / "ours")], '"block"'
         runs = [epoch(sys.executable, [[*ours, block]]) for _ in range(3)]
+        roomy = [epoch(sys.executable, [[*ours, block]], 3 * CORPUS_BYTES) for _ in range(3)]
         rows = [
             row("block shuffle", runs),
             row("block shuffle, 4 ranks", [epoch(sys.executable, [[*ours, block, rank, 4] for rank in range(4)])]),
+            row("block shuffle, cache holds all", roomy),
             row("no shuffle", [epoch(sys.executable, [[*ours, "false"]])]),
             row("full shuffle, first 4 steps", [epoch(sys.executable, [[*ours, "true", 0, 1, 4]], whole=False)]),
             row("full shuffle, cache holds all", [epoch(sys.executable, [[*ours, "true"]], 3 * CORPUS_BYTES)]),
@@ -138,7 +152,8 @@ def main():
     header = ["reader", "first batch, s", "million tokens/s", "bytes fetched / delivered", "requests"]
     print_table(f"{CORPUS_BYTES >> 20} MiB through a cache of {CACHE_BYTES >> 20} MiB", header, rows)
     if best:
-        print(f"\nThe block shuffle is {Spread.of([run[1] for run in runs]).median / best:.2f} times the best litdata.")
+        same, small = (Spread.of([run[1] for run in each]).median / best for each in (roomy, runs))
+        print(f"\nThe block shuffle is {same:.2f} times the best litdata, and {small:.2f} with the smaller cache.")
 
 
 if __name__ == "__main__":

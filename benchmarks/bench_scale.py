@@ -66,7 +66,7 @@ def resume_job(folder, shuffle, state):
 
 def resume(folder):
     rows = []
-    # `prepare` writes shards of up to 32 MiB, so the last of these is nearest to what it makes.
+    # `prepare` writes shards of about 32 MiB for large inputs, so the last of these is what it would make.
     for tokens, shards in [(10**9, 62), (TRILLION, 1000), (TRILLION, 62_500)]:
         path = folder / f"{tokens}-{shards}"
         documents = min(tokens // shards // 1000, 16_000)
