@@ -117,7 +117,7 @@ def _is_model(embed: Any) -> bool:
 
 def _count_cut(model: Any, sentences: list[str]) -> int:
     """How many sentences a model embeds only the start of."""
-    limit = model.max_seq_length if _is_model(model) else None
+    limit = model.max_seq_length if _is_model(model) else 0
     # A token takes a byte at least, and a few more frame the sentence.
     long = [sentence for sentence in sentences if len(sentence.encode()) > limit - 8] if limit else []
     if not long or not callable(model.tokenizer):

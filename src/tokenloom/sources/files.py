@@ -60,12 +60,11 @@ class InputFile:
     def cut_to(self, rows: int | None, reason: str) -> "InputFile":
         """The file of which only `rows` are read. Its stamp then covers all that decides its records."""
         file = self if rows is None else replace(self, rows=rows, reason=reason)
-        return replace(file, stamp=f"{file.stamp}\n{file._selection}") if file._selection else file
+        return replace(file, stamp=f"{file._selection}\n{file.stamp}") if file._selection else file
 
-    @property
-    def stored_stamp(self) -> str:
-        """The part of the stamp that is about its bytes."""
-        return self.stamp.partition("\n")[0]
+    def uncut(self) -> "InputFile":
+        """The reverse of `cut_to`."""
+        return replace(self, stamp=self.stamp.rpartition("\n")[2], rows=None, reason="")
 
     @property
     def _selection(self) -> str:
