@@ -22,7 +22,9 @@ from tokenloom.loading.handover import (
     batches_per_step,
     for_training,
     is_data,
+    load_own_state,
     reads_stream,
+    state_of_all_ranks,
 )
 from tokenloom.loading.loader import Loader
 
@@ -126,6 +128,7 @@ class Trainer(ScoringTrainer):
             # A checkpoint on a signal can come when a step's batches have been taken, but not trained on.
             start = self._step_start
             state = start[1] if start and start[0] == self.state.global_step else self.loader.state_dict()
+            state = state_of_all_ranks(self.loader, state)
             if self.args.should_save:
                 # Written first, so that every finished checkpoint has it.
                 folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
@@ -138,7 +141,7 @@ class Trainer(ScoringTrainer):
         if self._checkpoint is None:
             return 0
         if not self.args.ignore_data_skip:
-            loader.load_state_dict(_read(Path(self._checkpoint, STATE_NAME)))
+            load_own_state(loader, _read(Path(self._checkpoint, STATE_NAME)))
         return int(_read(Path(self._checkpoint, "trainer_state.json"))["global_step"])
 
     def _steps_left(self, loader: Loader) -> int:

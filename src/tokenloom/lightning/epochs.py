@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokenloom.errors import StateMismatch
 from tokenloom.loading.batch import Batch
-from tokenloom.loading.handover import batches_left, batches_per_step, begin_step, reads_stream
+from tokenloom.loading.handover import batches_left, batches_per_step, begin_step, load_own_state, reads_stream
 from tokenloom.loading.loader import Loader
 
 States = list[dict[str, Any]]
@@ -127,7 +127,7 @@ class TrainingEpoch:
     def _load(self) -> None:
         self._untrained.clear()
         for loader, state in zip(self._all, self.position.states or (), strict=True):
-            loader.load_state_dict(state)
+            load_own_state(loader, state)
 
     def _rewind(self) -> None:
         self._load()

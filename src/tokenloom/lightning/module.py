@@ -18,7 +18,14 @@ from tokenloom.layouts.mix import Mix
 from tokenloom.layouts.padded import Padded
 from tokenloom.lightning.epochs import Position, TrainingEpoch, WholePass, each, members
 from tokenloom.lightning.progress import Progress, accumulation_of
-from tokenloom.loading.handover import batches_per_step, for_evaluation, for_training, is_data, undo_averaging
+from tokenloom.loading.handover import (
+    batches_per_step,
+    for_evaluation,
+    for_training,
+    is_data,
+    state_of_all_ranks,
+    undo_averaging,
+)
 from tokenloom.loading.loader import Loader
 from tokenloom.loading.ranks import find_rank
 
@@ -59,7 +66,7 @@ class DataModule(pl.LightningDataModule):
                     raise ConfigError(
                         f"{stage} holds a {type(data).__name__}. Give a Loader, or a layout such as Padded(corpus)."
                     )
-                self._loader(stage, data, world_size=1)
+                self._loader(stage, data, (0, 1))
 
     @classmethod
     def from_corpus(
@@ -126,17 +133,20 @@ class DataModule(pl.LightningDataModule):
             raise ConfigError("This DataModule has no training data. Give train= a layout.")
         trainer, ranks = self.trainer, self._ranks()
         accumulate = 1 if trainer is None else accumulation_of(trainer)
-        given = each(partial(self._loader, "train", world_size=ranks[1]), self.train)
+        given = each(partial(self._loader, "train", ranks=ranks), self.train)
         loaders = each(lambda loader: for_training(loader, *ranks, accumulate, "accumulate_grad_batches"), given)
         if trainer is None or trainer.state.fn != "fit":
             return loaders
         if len(lengths := set(map(batches_per_step, members(loaders)))) > 1:
             raise ConfigError(f"The training loaders' steps are {sorted(lengths)} batches long. Make them agree.")
-        if trainer.lightning_module.automatic_optimization and (accumulate := lengths.pop()) > 1:
-            trainer.accumulate_grad_batches = accumulate
+        if trainer.lightning_module.automatic_optimization and (length := lengths.pop()) > 1:
+            if length != accumulate:
+                trainer.accumulate_grad_batches = length
             for loader in members(loaders):
-                undo_averaging(loader, accumulate)
-        return TrainingEpoch(loaders, self._attached(trainer).position)
+                undo_averaging(loader, length)
+        progress = self._attached(trainer)
+        progress.loaders = members(loaders)
+        return TrainingEpoch(loaders, progress.position)
 
     def val_dataloader(self) -> Any:
         return self._passes("valid")
@@ -149,8 +159,12 @@ class DataModule(pl.LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last optimizer step."""
-        current = self._progress is not None and self._progress.trainer is self.trainer
-        return (self._progress.position if self._progress and current else Position(0, 0, None))._asdict()
+        if self._progress is None or self._progress.trainer is not self.trainer:
+            return Position(0, 0, None)._asdict()
+        position, loaders = self._progress.position, self._progress.loaders
+        if position.states and loaders:
+            position = position._replace(states=list(map(state_of_all_ranks, loaders, position.states)))
+        return position._asdict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint. Lightning calls it; testing and predicting do not depend on it."""
@@ -198,17 +212,14 @@ class DataModule(pl.LightningDataModule):
                     f"This DataModule has no {stage} data, so nothing is run.", TokenloomWarning, stacklevel=2
                 )
             return []
-        rank, world_size = self._ranks()
+        ranks = self._ranks()
+        loaders = each(partial(self._loader, stage, ranks=ranks), getattr(self, stage))
+        return each(lambda loader: WholePass(for_evaluation(loader, *ranks)), loaders)
 
-        def whole_pass(data: Any) -> WholePass:
-            return WholePass(for_evaluation(self._loader(stage, data, world_size), rank, world_size))
-
-        return each(whole_pass, getattr(self, stage))
-
-    def _loader(self, stage: str, data: Any, world_size: int) -> Loader:
+    def _loader(self, stage: str, data: Any, ranks: tuple[int, int]) -> Loader:
         if isinstance(data, Loader):
             return data
-        settings = {"batch_size": self.batch_size, **self._settings}
+        settings, (rank, world_size) = {"batch_size": self.batch_size, **self._settings}, ranks
         if stage != "train":
             settings.pop("accumulate", None)
             step_rows = settings.pop("global_batch_size", None)
@@ -220,7 +231,7 @@ class DataModule(pl.LightningDataModule):
                     rows = max(budget // (getattr(data, "length", None) or self.longest_document or budget), 1)
             if rows:
                 settings.update(batch_size=rows, max_tokens=None)
-        return Loader(data, rank=0, world_size=world_size, **settings)
+        return Loader(data, rank=rank, world_size=world_size, **settings)
 
     def _ranks(self) -> tuple[int, int]:
         if self.trainer is None:

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from tokenloom.errors import ConfigError
 from tokenloom.lightning.epochs import Position, TrainingEpoch
+from tokenloom.loading.loader import Loader
 
 
 def accumulation_of(trainer: pl.Trainer) -> int:
@@ -26,13 +27,18 @@ class Progress(pl.Callback):
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
         self.position = Position(0, 0, None)
-        self._restored = False
+        self.loaders: list[Loader] = []
+        self._restored = self._attached = False
 
     def attach(self) -> None:
-        """Join the trainer's callbacks, in a new list, since Lightning may be going through the old one."""
-        self.trainer.callbacks = [self, *self._other_callbacks()]  # type: ignore[attr-defined]
+        """Join the trainer's callbacks, once for each fit: the tuner swaps them for its own, and then swaps back."""
+        if not self._attached:
+            self._attached = True
+            # A new list, since Lightning may be going through the old one.
+            self.trainer.callbacks = [self, *self._other_callbacks()]  # type: ignore[attr-defined]
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._attached = False
         self.trainer.callbacks = self._other_callbacks()  # type: ignore[attr-defined]
 
     on_exception = teardown
@@ -82,9 +88,18 @@ class Progress(pl.Callback):
         if regrouped or not (epoch.streamed or len(epoch) == length):
             self._reload()
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
+        epoch = self._epoch()
+        if module.automatic_optimization:
+            if accumulation_of(trainer) != epoch.accumulate:
+                raise ConfigError(
+                    f"accumulate_grad_batches became {accumulation_of(trainer)} when the epoch's steps were already "
+                    f"{epoch.accumulate} batches long. Change it with GradientAccumulationScheduler."
+                )
+            # That scheduler sets it at an epoch's start, which a resumed epoch does not have.
+            trainer.accumulate_grad_batches = epoch.accumulate
         # Under limit_train_batches, Lightning would not know to step and validate when a stream ends first.
-        if (epoch := self._epoch()).streamed and epoch.at_last_batch:
+        if epoch.streamed and epoch.at_last_batch:
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
             if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
                 trainer.val_check_batch = math.inf

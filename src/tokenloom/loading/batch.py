@@ -68,6 +68,9 @@ class Batch(dict[str, Any]):
         device = getattr(next(iter(self.values()), None), "device", None)
         return edges.to(device) if device is not None and hasattr(edges, "to") else edges
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self._attributes()
+
     def items(self) -> Any:
         # DDP, Lightning and accelerate move or cast a dict as type(batch)(its items). Integer tensors that are on their
         # device already come through as the same objects, and by one of them the new batch finds its attributes.
@@ -99,6 +102,12 @@ class Batch(dict[str, Any]):
     def copy(self) -> Batch:
         """A shallow copy with the same attributes."""
         return self._with(self)
+
+    def _repr_html_(self) -> str | None:
+        from tokenloom.report.page import batch_html
+
+        # A batch that was pickled or rebuilt has no corpus to decode with.
+        return batch_html(self._origin) if hasattr(self._origin, "placement") else None
 
     def _with(self, items: Mapping[str, Any]) -> Batch:
         """Other items under this batch's attributes."""

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom.arrays import ceil_div
-from tokenloom.errors import ConfigError
+from tokenloom.errors import ConfigError, StateMismatch
 from tokenloom.layouts.layout import Layout
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.loader import Loader
+from tokenloom.loading.settings import Settings
 
 
 def is_data(value: object) -> bool:
@@ -22,15 +23,15 @@ def for_training(loader: Loader, rank: int, world_size: int, accumulate: int, na
 
     A loader that sets the length of its steps itself keeps it, and the trainer must then follow `batches_per_step`.
     """
-    settings = replace(loader._settings, rank=rank, world_size=world_size)
-    step_rows = settings.global_batch_size
-    if step_rows and step_rows == (settings.batch_size or 0) * loader._settings.world_size:
-        # The batch size was only the share of the ranks known then.
-        settings = replace(settings, batch_size=max(step_rows // (world_size * accumulate), 1))
+    given = loader._settings
+    settings = replace(given, rank=rank, world_size=world_size)
+    if given.global_batch_size == (given.batch_size or 0) * given.world_size * (given.accumulate or 1):
+        # The batch size was only the share of the ranks that were known then.
+        settings = replace(settings, batch_size=None)
+    if accumulate > 1 and not given.accumulate and not (settings.global_batch_size and settings.batch_size):
+        settings = replace(settings, accumulate=accumulate)
     copy = _copy(loader, settings)
-    if not step_rows and batches_per_step(copy) == 1:
-        copy._schedule.rounds_per_step = accumulate
-    elif accumulate not in (1, batches_per_step(copy)):
+    if accumulate not in (1, batches_per_step(copy)):
         raise ConfigError(
             f"{name}={accumulate}, but the loader's steps are {batches_per_step(copy)} batches long on {world_size} "
             f"ranks. Leave {name} out, and the trainer follows the loader."
@@ -44,7 +45,7 @@ def for_evaluation(loader: Loader, rank: int, world_size: int) -> Loader:
     """A copy that gives every row, unshuffled."""
     given = loader._settings
     settings = replace(given, rank=rank, world_size=world_size, shuffle=False, drop_last=False, skip=())
-    return _copy(loader, replace(settings, global_batch_size=None))
+    return _copy(loader, replace(settings, global_batch_size=None, accumulate=None))
 
 
 def batches_per_step(loader: Loader) -> int:
@@ -78,6 +79,24 @@ def begin_step(loader: Loader) -> None:
     loader._move_to(loader._position()._replace(into_step=0))
 
 
+def state_of_all_ranks(loader: Loader, state: dict[str, Any]) -> dict[str, Any]:
+    """What rank 0 must save for `state`. Under `partition=True` the ranks' states differ, and all must call this."""
+    ranks = getattr(loader._schedule.plan, "ranks", None)
+    return state if ranks is None or "ranks" in state else {"ranks": ranks.gather(state)}
+
+
+def load_own_state(loader: Loader, state: Any) -> None:
+    """Load a state, or this rank's part of one from `state_of_all_ranks`."""
+    if isinstance(state, dict) and "ranks" in state:
+        if len(state["ranks"]) != loader._settings.world_size:
+            raise StateMismatch(
+                f"The checkpoint is of a stream partitioned among {len(state['ranks'])} ranks, and there are now "
+                f"{loader._settings.world_size}. Resume on as many."
+            )
+        state = state["ranks"][loader._settings.rank]
+    loader.load_state_dict(state)
+
+
 def undo_averaging(loader: Loader, batches: int) -> None:
     """Make `loss_divisor` right for a trainer that divides each loss by the number of batches in a step."""
 
@@ -85,10 +104,10 @@ def undo_averaging(loader: Loader, batches: int) -> None:
         vars(batch)["loss_divisor"] = batch.loss_divisor / batches
         return batch
 
-    loader._output = loader._output.after(rescale)
+    loader._output = loader._output.with_transforms([rescale, *loader._output.transforms])
 
 
-def _copy(loader: Loader, settings: Any) -> Loader:
+def _copy(loader: Loader, settings: Settings) -> Loader:
     copy = Loader.__new__(type(loader))
     copy._open(settings.checked(), loader._output)
     return copy

@@ -14,6 +14,7 @@ from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.facts import Facts
 from tokenloom.layouts.layout import Layout
 from tokenloom.layouts.plan import Deal
+from tokenloom.loading.ahead import Ahead
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.fill import Fill
 from tokenloom.loading.ledger import make_ledger
@@ -37,6 +38,7 @@ class Loader:
         layout: The shape of the rows, such as `Chunks(corpus, 1024)`.
         batch_size: Rows in each rank's batch.
         global_batch_size: Rows in a step on all ranks. More than one batch of each makes a step several batches long.
+        accumulate: In place of that, or under `max_tokens`: how many batches of each rank make a step.
         max_tokens: In place of `batch_size`: the most cells in a batch, padding included.
         group_by_length: Sort rows by length within pools, to pad less.
         shuffle: By default true, except for `Windows` and `Lanes`. "block" keeps reads local, for object storage.
@@ -63,6 +65,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
+        accumulate: int | None = None,
         max_tokens: int | None = None,
         group_by_length: bool = False,
         shuffle: bool | str | None = None,
@@ -90,6 +93,7 @@ class Loader:
             skip,
             rank,
             world_size,
+            accumulate,
         )
         self._open(settings.checked(), Output(tensors, device, batch_first, transform), group)
 
@@ -225,17 +229,19 @@ class Loader:
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         refuse_dataloader_worker()
+        ahead = Ahead(self._output)
         try:
-            while (yield from self._until_moved()):
+            while (yield from self._until_moved(ahead)):
                 pass
         finally:
+            ahead.close()
             self._schedule.plan.rest()
 
-    def _until_moved(self) -> Generator[Batch, None, bool]:
+    def _until_moved(self, ahead: Ahead) -> Generator[Batch, None, bool]:
         """Batches to the end of the epoch, or until a seek or a load in the middle of the loop. Says which."""
-        moves, make = self._moves, self._output.batch
+        moves = self._moves
         for block in self._schedule.blocks(self._position()):
-            placement, fill, last = block.placement, block.fill, len(block) - 1
+            make, placement, fill, last = ahead.maker(block), block.placement, block.fill, len(block) - 1
             for index in range(len(block)):
                 batch = make(placement, fill, index, block)
                 if index == last and block.final:

@@ -11,6 +11,7 @@ import numpy as np
 from tokenloom.arrays import Array
 from tokenloom.checks import require_choice, require_flags
 from tokenloom.errors import ConfigError
+from tokenloom.floats import as_floats
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.device import ToDevice
 from tokenloom.loading.fill import Fill
@@ -29,8 +30,8 @@ class Output:
     ) -> None:
         require_flags(batch_first=batch_first)
         self.batch_first = batch_first
-        self._transforms = list(transform) if isinstance(transform, Sequence) else [transform] if transform else []
-        if not all(map(callable, self._transforms)):
+        self.transforms = list(transform) if isinstance(transform, Sequence) else [transform] if transform else []
+        if not all(map(callable, self.transforms)):
             raise ConfigError(
                 f"transform={transform!r} cannot be called. Give a function of a batch, or a list of them."
             )
@@ -42,14 +43,14 @@ class Output:
                 raise ConfigError('PyTorch is not installed. Install it, or load with tensors="numpy".') from None
             self._convert = torch.from_numpy
             if device is not None:
-                self._transforms.insert(0, ToDevice(device))
+                self.transforms.insert(0, ToDevice(device))
         elif device is not None:
             raise ConfigError(f'NumPy arrays cannot go to device={device!r}. Load with tensors="torch".')
 
-    def after(self, first: Transform) -> Output:
-        """The same output, with one more transform in front of the user's."""
+    def with_transforms(self, transforms: list[Transform]) -> Output:
+        """The same output with other transforms. The copy to a device is one of them."""
         output = copy(self)
-        output._transforms = [first, *self._transforms]
+        output.transforms = transforms
         return output
 
     def batch(self, placement: Placement, fill: Fill, index: int, block: Block | None) -> Batch:
@@ -63,7 +64,11 @@ class Output:
         elif placement.form.isolate:
             batch["use_cache"] = False
         batch._origin = Origin(placement, index, block, convert)
-        for transform in self._transforms:
+        return self.transformed(batch) if self.transforms else batch
+
+    def transformed(self, batch: Batch) -> Batch:
+        """The batch after all transforms."""
+        for transform in self.transforms:
             result = transform(batch)
             if result is None:
                 raise ConfigError(f"The transform {transform!r} returned None. Return the batch.")
@@ -73,8 +78,7 @@ class Output:
 
 def _from_bfloat16_bits(bits: Any) -> Any:
     if isinstance(bits, np.ndarray):
-        # NumPy has no bfloat16, which is the upper half of a float32.
-        return (bits.astype(np.uint32) << 16).view(np.float32)
+        return as_floats(bits, "bfloat16")
     import torch
 
     return bits.view(torch.bfloat16)

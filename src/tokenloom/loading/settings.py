@@ -15,6 +15,7 @@ from tokenloom.loading.planning import make_plan, require_layout
 from tokenloom.loading.schedule import Schedule
 
 MAX_STEP_ROWS = 1 << 26
+MAX_ACCUMULATE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Settings:
     skip: Iterable[int]
     rank: int
     world_size: int
+    accumulate: int | None = None
 
     def checked(self) -> Settings:
         """The same settings with their defaults filled in. Raises `ConfigError` for any that cannot work."""
@@ -54,8 +56,17 @@ class Settings:
         }
         if ("max_tokens" in sizes) == bool(sizes.keys() - {"max_tokens"}):
             raise ConfigError("Say how large a batch is in one way: in rows with batch_size, or with max_tokens.")
+        accumulate = (
+            None if self.accumulate is None else require_int("accumulate", self.accumulate, most=MAX_ACCUMULATE)
+        )
         if step_rows := sizes.get("global_batch_size"):
-            round_rows = sizes.setdefault("batch_size", max(step_rows // self.world_size, 1)) * self.world_size
+            share = max(step_rows // (self.world_size * (accumulate or 1)), 1)
+            round_rows = sizes.setdefault("batch_size", share) * self.world_size
+            if accumulate and step_rows != round_rows * accumulate:
+                raise ConfigError(
+                    f"global_batch_size={step_rows} is not batch_size={sizes['batch_size']} times "
+                    f"world_size={self.world_size} times accumulate={accumulate}. Leave one of them out."
+                )
             if step_rows % round_rows:
                 raise ConfigError(
                     f"global_batch_size={step_rows} is no multiple of batch_size={sizes['batch_size']} times "
@@ -71,6 +82,7 @@ class Settings:
             batch_size=sizes.get("batch_size"),
             global_batch_size=step_rows,
             max_tokens=sizes.get("max_tokens"),
+            accumulate=accumulate,
             shuffle=shuffle,
             seed=require_int("seed", self.seed, 0, 2**64 - 1),
             skip=frozenset(require_int("a step in skip", step, 0) for step in self.skip),
@@ -81,7 +93,7 @@ class Settings:
         dealing = Dealing(self.batch_size or 1, self.world_size, self.seed, bool(self.shuffle), self.shuffle == "block")
         warn_of_thrashing(self.layout, self.shuffle)
         plan = make_plan(self.layout, dealing, self.max_tokens, self.group_by_length)
-        rounds = self.global_batch_size // plan.round_units(0) if self.global_batch_size else 1
+        rounds = self.global_batch_size // plan.round_units(0) if self.global_batch_size else self.accumulate or 1
         return Schedule(plan, self.rank, self.world_size, rounds, self.drop_last, frozenset(self.skip))
 
     def identity(self, plan: Plan) -> dict[str, Any]:

@@ -1,0 +1,249 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from reference import IGNORE, stored_corpus
+from trainers.tiny import (
+    all_rows,
+    assert_same_weights,
+    documents_of,
+    hf_arguments,
+    mean_loss,
+    model_of,
+    segments_of,
+    steps_of,
+    stream_of,
+    text_files,
+    trained_on,
+    uneven_corpus,
+    weights_of,
+)
+
+import tokenloom as tl
+from tokenloom.hf import Trainer
+
+CORPUS = uneven_corpus(21)
+PACKED = tl.Packed(CORPUS, 16)
+
+
+class Watched(Trainer):
+    """Keeps the rows of each optimizer step."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if model.training:
+            vars(self).setdefault("steps", {}).setdefault(self.state.global_step, []).extend(segments_of(inputs))
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+
+def train(folder, data, model=None, resume=None, rows=2, accumulate=2, parts=None, **settings):
+    settings = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulate, **settings}
+    arguments = hf_arguments(folder, **{"num_train_epochs": 1} | settings)
+    trainer = Watched(model or model_of(), arguments, train_dataset=data, **parts or {})
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def rows_by_step(trainer):
+    return list(getattr(trainer, "steps", {}).values())
+
+
+def without_scaling(model):
+    model.register_forward_pre_hook(
+        lambda _, args, named: (args, named | {"num_items_in_batch": None}), with_kwargs=True
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "smoothing"),
+    [
+        (model_of, PACKED, 0),
+        (model_of, tl.Packed(CORPUS, 16, shift=True), 0.1),
+        (model_of, tl.Chunks(CORPUS, 16), 0.1),
+        (lambda: model_of("mpt"), PACKED, 0),
+        (lambda: model_of("mamba"), tl.Padded(CORPUS, shift=True), 0),
+        (lambda: without_scaling(model_of()), PACKED, 0),
+    ],
+)
+def test_accumulated_steps_follow_the_mean_over_their_targets(tmp_path, model, layout, smoothing):
+    trainer = train(tmp_path, layout, model(), label_smoothing_factor=smoothing)
+    steps = steps_of(tl.Loader(layout, 4))
+    assert rows_by_step(trainer) == steps
+    assert_same_weights(weights_of(trainer.model), trained_on(model(), steps, smoothing))
+    assert trainer.state.epoch == 1
+
+
+def test_a_loss_function_gets_the_divisor_of_its_step(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        summed = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="sum")
+        return summed / num_items_in_batch
+
+    trainer = train(tmp_path, PACKED, parts={"compute_loss_func": loss})
+    assert_same_weights(weights_of(trainer.model), trained_on(model_of(), rows_by_step(trainer)))
+
+
+def test_attributes_and_unknown_keys_reach_the_loss(tmp_path):
+    seen = []
+
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            seen.append((inputs.pop("weight").item(), inputs.documents.tolist(), num_items_in_batch))
+            return model(**inputs).loss
+
+    loader = tl.Loader(PACKED, 3, transform=lambda batch: {**batch, "weight": torch.tensor(batch.num_targets)})
+    Own(model_of(), hf_arguments(tmp_path, num_train_epochs=1), train_dataset=loader).train()
+    assert seen == [(batch.num_targets, batch.documents.tolist(), batch.loss_divisor) for batch in loader]
+
+
+@pytest.mark.parametrize("kind", ["rows", "budget", "lanes", "stream"])
+def test_every_checkpoint_resumes_with_the_steps_after_it(tmp_path, kind):
+    data, settings = {
+        "rows": lambda: (PACKED, {}),
+        "budget": lambda: (tl.Loader(tl.Padded(CORPUS), max_tokens=40), {"accumulate": 3}),
+        "lanes": lambda: (tl.Lanes(CORPUS, 12, double_every=1), {"rows": 4}),
+        "stream": lambda: (tl.Packed(stream_of(text_files(tmp_path, [15])), 16), {"max_steps": 7}),
+    }[kind]()
+    settings |= {"num_train_epochs": 2}
+    whole = train(tmp_path / "whole", data, save_strategy="steps", save_steps=1, **settings)
+    assert whole.state.global_step == whole.state.max_steps == len(whole.steps)
+    assert whole.loader.epoch >= 2
+    for step in range(1, len(whole.steps) + 1):
+        resumed = train(tmp_path / "again", data, resume=str(tmp_path / f"whole/checkpoint-{step}"), **settings)
+        assert rows_by_step(resumed) == rows_by_step(whole)[step:]
+        assert_same_weights(weights_of(resumed.model), weights_of(whole.model))
+
+
+def test_epochs_of_changing_length_run_whole(tmp_path):
+    layout = tl.Lanes(CORPUS, 4, variable=True, roll=True)
+    loader, lengths, steps = tl.Loader(layout, 2), [], []
+    for _ in range(4):
+        lengths.append(len(loader))
+        steps += steps_of(loader)
+    assert len(set(lengths)) > 1
+    assert rows_by_step(train(tmp_path, layout, accumulate=1, num_train_epochs=4)) == steps
+
+
+def test_a_resumed_run_makes_no_batch_twice_and_takes_another_batch_size(tmp_path):
+    made = []
+    whole = train(tmp_path, PACKED, save_strategy="steps", save_steps=1, num_train_epochs=2)
+    loader = tl.Loader(PACKED, 3, transform=lambda batch: made.extend(segments_of(batch)) or batch)
+    resumed = train(tmp_path / "again", loader, resume=str(tmp_path / "checkpoint-1"), accumulate=1, num_train_epochs=2)
+    rest = [row for rows in rows_by_step(whole)[1:] for row in rows]
+    assert made == [row for rows in rows_by_step(resumed) for row in rows] == rest
+    assert resumed.state.global_step == resumed.state.max_steps
+
+
+def test_dropout_goes_on_exactly_after_a_resume(tmp_path):
+    whole = train(tmp_path, PACKED, model_of("gpt2"), save_strategy="steps", save_steps=1)
+    resumed = train(tmp_path / "again", PACKED, model_of("gpt2"), resume=str(tmp_path / "checkpoint-1"))
+    assert torch.equal(weights_of(resumed.model), weights_of(whole.model))
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_keeps_that_steps_rows(tmp_path):
+    class Signalled(Watched):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            if self.state.global_step == 1:
+                self._save_checkpoint(model, None)
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    arguments = hf_arguments(tmp_path, num_train_epochs=1, per_device_train_batch_size=4)
+    whole = Signalled(model_of(), arguments, train_dataset=PACKED)
+    whole.train()
+    assert rows_by_step(train(tmp_path, PACKED, resume=True)) == rows_by_step(whole)[1:]
+
+
+def test_a_checkpoint_of_other_data_or_without_a_position_is_refused(tmp_path):
+    train(tmp_path, PACKED, max_steps=1, save_strategy="steps")
+    other = tl.Packed(CORPUS, 32)
+    with pytest.raises(tl.StateMismatch, match="length was 16"):
+        train(tmp_path, other, resume=True)
+    assert json.loads((tmp_path / "checkpoint-1/loader_state.json").read_text())["rows"] == 4
+    (tmp_path / "checkpoint-1/loader_state.json").unlink()
+    with pytest.raises(tl.StateMismatch, match="ignore_data_skip=True"):
+        train(tmp_path, PACKED, resume=True)
+    assert rows_by_step(train(tmp_path, other, resume=True, ignore_data_skip=True)) == steps_of(tl.Loader(other, 4))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings"),
+    [
+        ({"data_seed": 5}, {"seed": 5}),
+        ({"dataloader_drop_last": True}, {"drop_last": True}),
+        ({"train_sampling_strategy": "sequential"}, {"shuffle": False}),
+    ],
+)
+def test_the_trainers_arguments_reach_the_loader(tmp_path, arguments, settings):
+    layout = tl.Padded(CORPUS)
+    assert rows_by_step(train(tmp_path, layout, **arguments)) == steps_of(tl.Loader(layout, 4, **settings))
+
+
+def test_a_fraction_of_an_epoch_and_skipped_steps_are_counted(tmp_path):
+    loader = tl.Loader(tl.Padded(CORPUS), 2, global_batch_size=4, skip=[1])
+    trainer = train(tmp_path, loader, accumulate=1, num_train_epochs=1.5)
+    assert trainer.args.gradient_accumulation_steps == 2
+    assert rows_by_step(trainer) == steps_of(loader, 2)[:8]
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_evaluation_losses_are_weighted_by_tokens_and_the_same_each_time(tmp_path, rows):
+    model = model_of(initializer_range=0.3)
+    data = {
+        "packed": PACKED,
+        "windows": tl.Windows(CORPUS, 8, 4, shift=True),
+        "mix": tl.Mix({"a": PACKED, "b": tl.Packed(uneven_corpus(9, 1), 16)}, {"a": 1, "b": 3}, rows=7),
+        "stream": tl.Padded(stream_of(text_files(tmp_path, [9]))),
+    }
+    trainer = Trainer(model, hf_arguments(tmp_path, per_device_eval_batch_size=rows), eval_dataset=data)
+    for metrics in (trainer.evaluate(), trainer.evaluate()):
+        for name, layout in data.items():
+            assert metrics[f"eval_{name}_loss"] == pytest.approx(mean_loss(model, all_rows(layout)).item(), rel=1e-5)
+
+
+def test_predictions_and_metrics_cover_each_row_once_in_order(tmp_path):
+    def count(prediction):
+        return {"targets": int((prediction.label_ids != IGNORE).sum())}
+
+    arguments = hf_arguments(tmp_path, per_device_eval_batch_size=4)
+    output = Trainer(model_of(), arguments, compute_metrics=count).predict(tl.Loader(tl.Padded(CORPUS), 4))
+    assert output.predictions.shape[:2] == (len(CORPUS), CORPUS.lengths.max())
+    assert [row[0] for row in output.label_ids[::3]] == [document[0] for document in list(CORPUS)[::3]]
+    assert output.metrics["test_targets"] == sum(CORPUS.loss_mask(n).sum() for n in range(len(CORPUS)))
+
+
+def test_metrics_by_batch_are_told_of_the_last_one(tmp_path):
+    calls = []
+    arguments = hf_arguments(tmp_path, per_device_eval_batch_size=8, batch_eval_metrics=True)
+    trainer = Trainer(
+        model_of(), arguments, compute_metrics=lambda _, compute_result: calls.append(compute_result) or {}
+    )
+    trainer.evaluate(tl.Padded(CORPUS))
+    assert calls == [False, False, True]
+
+
+def test_other_data_goes_the_stock_way(tmp_path):
+    rows = [dict.fromkeys(("input_ids", "labels"), ids) for ids in np.arange(2, 66).reshape(8, 8).tolist()]
+    results = []
+    for kind in (Trainer, transformers.Trainer):
+        arguments = hf_arguments(tmp_path, per_device_train_batch_size=3, gradient_accumulation_steps=2)
+        trainer = kind(model_of(), arguments, train_dataset=rows, eval_dataset=rows)
+        results.append((trainer.train().training_loss, trainer.evaluate()["eval_loss"]))
+    assert results[0] == results[1]
+
+
+def test_what_would_train_wrongly_is_refused(tmp_path):
+    with pytest.raises(tl.ConfigError, match="cannot keep packed documents apart"):
+        train(tmp_path, PACKED, model_of("mamba"))
+    with pytest.raises(tl.ConfigError, match="Give max_steps"):
+        train(tmp_path, tl.Padded(stream_of(text_files(tmp_path))))
+    with pytest.raises(tl.ConfigError, match="steps are 3 batches long"):
+        train(tmp_path, tl.Loader(PACKED, 1, global_batch_size=3))
+    with pytest.raises(tl.ConfigError, match="batch_first=False"):
+        train(tmp_path, tl.Loader(PACKED, 1, batch_first=False))
+    with pytest.raises(tl.ConfigError, match="gives no batches"):
+        train(tmp_path, PACKED, rows=99, dataloader_drop_last=True)
+    (tmp_path / "pairs").mkdir()
+    pairs = tl.Padded(stored_corpus(tmp_path / "pairs", documents_of(4), boundaries=[2] * 4))
+    with pytest.raises(tl.ConfigError, match="rejected answers"):
+        Trainer(model_of(), hf_arguments(tmp_path), train_dataset=pairs).train()

@@ -1,0 +1,127 @@
+"""Tiny models and data, and the slow, obvious way to score and train them."""
+
+import copy
+import json
+import random
+
+import torch
+import transformers
+from reference import IGNORE, corpus_of
+
+import tokenloom as tl
+
+VOCAB, RATE = 260, 0.1
+SIZES = {
+    "llama": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64, "bos_token_id": 1, "eos_token_id": 1},
+    "mpt": {"d_model": 16, "n_layers": 1, "n_heads": 2, "max_seq_len": 64},
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+    "bloom": {"hidden_size": 16, "n_layer": 1, "n_head": 2},
+}
+SIZES["mixtral"] = SIZES["llama"] | {"num_key_value_heads": 2, "num_local_experts": 4, "output_router_logits": True}
+
+
+def model_of(kind="llama", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCAB, **SIZES[kind], **settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def documents_of(count, seed=0, longest=14):
+    generator = random.Random(seed)
+    return [[2 + n, *generator.choices(range(2, 250), k=generator.randint(1, longest - 2)), 1] for n in range(count)]
+
+
+def uneven_corpus(count=41, seed=0):
+    """Some documents score one token and others all, so that a mean of means is far from the mean."""
+    documents = documents_of(count, seed)
+    masks = [[n % 3 == 0 or at == len(ids) - 1 for at in range(len(ids))] for n, ids in enumerate(documents)]
+    return corpus_of(documents, masks)
+
+
+def text_files(folder, counts=(40,)):
+    generator = random.Random(0)
+    paths = [folder / f"{number}.jsonl" for number in range(len(counts))]
+    for path, count in zip(paths, counts, strict=True):
+        texts = [f"{path.stem}.{n}" + "x" * generator.randint(0, 9) for n in range(count)]
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return paths
+
+
+def stream_of(paths, **settings):
+    return tl.Stream(paths, tokenizer="bytes", buffer_tokens=128, **settings)
+
+
+def segments_of(inputs):
+    """Each row that scores anything, as a list of (ids, their targets) for each of its documents."""
+    rows = []
+    for number, ids in enumerate(inputs["input_ids"].tolist()):
+        shifted = inputs.get("targets", inputs.get("shift_labels"))
+        targets = [*inputs["labels"][number, 1:].tolist(), IGNORE] if shifted is None else shifted[number].tolist()
+        positions = inputs["position_ids"][number].tolist() if "position_ids" in inputs else range(len(ids))
+        starts = [at for at, position in enumerate(positions) if position == 0]
+        row = []
+        for start, stop in zip(starts, [*starts[1:], len(ids)], strict=True):
+            if scored := [at + 1 for at in range(start, stop) if targets[at] != IGNORE]:
+                row.append([ids[start : scored[-1]], targets[start : scored[-1]]])
+        rows += [row] if row else []
+    return rows
+
+
+def mean_loss(model, rows, smoothing=0.0):
+    """Each document is run alone."""
+    total, count = 0, 0
+    for ids, targets in (segment for row in rows for segment in row):
+        logits = model(input_ids=torch.tensor([ids])).logits[0]
+        total += torch.nn.functional.cross_entropy(
+            logits, torch.tensor(targets), reduction="sum", label_smoothing=smoothing
+        )
+        count += sum(target != IGNORE for target in targets)
+    return total / count
+
+
+def all_rows(layout):
+    return [row for batch in tl.Loader(layout, 4, shuffle=False, world_size=1) for row in segments_of(batch)]
+
+
+def trained_on(model, steps, smoothing=0.0):
+    """The weights after plain gradient descent on the mean loss of each step's rows."""
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for rows in steps:
+        optimizer.zero_grad()
+        mean_loss(model, rows, smoothing).backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def weights_of(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def assert_same_weights(found, expected):
+    torch.testing.assert_close(found, expected, atol=2e-6, rtol=1e-4)
+
+
+def steps_of(loader, epochs=1):
+    """The rows of each of a loader's steps."""
+    steps = {}
+    for _ in range(epochs):
+        for batch in loader:
+            steps.setdefault(batch.step, []).extend(segments_of(batch))
+    return list(steps.values())
+
+
+def hf_arguments(folder, **settings):
+    plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
+    return transformers.TrainingArguments(str(folder), **plain | quiet | {"seed": 0} | settings)
+
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
