@@ -21,10 +21,7 @@ from trainers.tiny import (
 
 import tokenloom as tl
 
-pytestmark = [
-    pytest.mark.xdist_group("trainer processes"),
-    pytest.mark.filterwarnings("ignore:.*(LeafSpec|Checkpoint directory|torch.distributed is disabled)"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|Checkpoint directory|torch.distributed is disabled)")
 
 TRAINERS = ["torch", "hf", "lightning"]
 DATA = ["rows", "budget", "stream", "stream budget"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import recursively_apply
+from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 
 from tokenloom.errors import ConfigError
 from tokenloom.hf.inputs import ModelInputs, is_isolated
@@ -83,7 +83,7 @@ class ScoringTrainer(transformers.Trainer):
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(*arguments)
         evaluation = self._evaluation = _Evaluation(dataloader, torch.zeros(3, dtype=torch.float64))
-        stock_gather, self.gather_function = self.gather_function, self._gather_rows  # type: ignore[has-type]
+        stock_gather, self.gather_function = self.gather_function, self._gather_rows
         self.accelerator.gradient_state._add_dataloader(evaluation)
         try:
             output = super().evaluation_loop(*arguments)

@@ -121,7 +121,7 @@ class Trainer(ScoringTrainer):
                 left = batches_left(loader)
                 done = self._steps(len(loader) - left) * self.args.gradient_accumulation_steps
                 named.update(steps_in_epoch=max(done + left, 1), steps_trained_in_current_epoch=done)
-        super()._run_epoch(**named)
+        super()._run_epoch(**named)  # type: ignore[no-untyped-call]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.loader is not None:

@@ -6,6 +6,7 @@ Planning, transforms, device copies and the loader's position stay with the thre
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -59,19 +60,24 @@ class _Bursts:
         self._output, self._bare, self._thread, self._size = output, output.with_transforms([]), thread, size
         self._made: SimpleQueue[Any] = SimpleQueue()
         self._asked = 0
+        # Freeing tensors takes as long as handing them over, so the last to let go of them is the thread.
+        self._held: deque[list[Any]] = deque(maxlen=size + size // 4 + 2)
 
     def batch(self, placement: Placement, fill: Fill, index: int, block: Block) -> Batch:
         batch = self._made.get() if index < self._asked else self._bare.batch(placement, fill, index, block)
         if isinstance(batch, BaseException):
             raise batch
-        if index + 1 >= self._asked:
-            self._asked = min(index + 1 + self._size, len(block))
-            self._thread.submit(self._make, block, range(index + 1, self._asked))
+        first = max(self._asked, index + 1)
+        if first - index - 1 <= self._size // 4 and first < len(block):
+            self._asked = min(first + self._size, len(block))
+            self._thread.submit(self._make, block, range(first, self._asked))
         return self._output.transformed(batch)
 
     def _make(self, block: Block, indices: range) -> None:
         try:
             for index in indices:
-                self._made.put(self._bare.batch(block.placement, block.fill, index, block))
+                batch = self._bare.batch(block.placement, block.fill, index, block)
+                self._held.append(list(batch.values()))
+                self._made.put(batch)
         except BaseException as error:
             self._made.put(error)
