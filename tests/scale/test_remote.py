@@ -122,14 +122,14 @@ def test_a_lasting_failure_is_an_error_after_which_the_loader_goes_on(wide, serv
     proxy = serve(wide[0])
     corpus = tl.Corpus.open(proxy.url).head(0.15)
     loader, batches = numpy_loader(tl.Chunks(corpus, 512), 8, shuffle=False), []
-    states = []
+    states, _ = [], loader.batch_at(0)  # So the first batch needs no request.
+    monkeypatch.setenv("TOKENLOOM_RETRY_SECONDS", "0.3")
 
     def train():
         for batch in loader:
             batches.append(batch)
             states.append(loader.state_dict())
             proxy.outage = fault
-            monkeypatch.setenv("TOKENLOOM_RETRY_SECONDS", "0.3")
 
     with pytest.raises(tl.TokenloomError, match="could not be read in") as raised:
         train()
