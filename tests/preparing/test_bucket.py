@@ -9,6 +9,7 @@ import tokenloom as tl
 from tokenloom.corpus.folder import folder_at
 from tokenloom.preparing import planning
 from tokenloom.preparing.storage import Storage
+from tokenloom.sources import units
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 
@@ -53,7 +54,7 @@ def test_a_rebuild_reuses_what_it_can_and_clears_the_rest(prepare, write, rows, 
     write("in/b.jsonl", ["b"]), os.rename("in/c.jsonl", "in/d.jsonl"), encoded.clear()
     assert rows(prepare("in", store.corpus)) == [("in/a.jsonl", 1, "a"), ("in/b.jsonl", 1, "b"), ("in/d.jsonl", 1, "c")]
     assert encoded == [("in/b.jsonl", 1)]
-    assert len(prepare(iter(["x"]), store.corpus, eos=0)) == 1
+    assert [len(prepare(iter(texts), store.corpus)) for texts in ("x", "yz")] == [1, 2]
     require_tidy(store.corpus)
 
 
@@ -71,7 +72,8 @@ def test_a_missing_bucket_is_named(prepare, write, store):
         prepare(write("a.jsonl", ["a"]), f"{store.url}-none/corpus")
 
 
-def test_workers_and_parts_read_from_a_bucket_and_write_to_it(prepare, store, small_units):
+def test_workers_and_parts_read_from_a_bucket_and_write_to_it(prepare, store, monkeypatch):
+    monkeypatch.setattr(units, "MIN_PIECE_BYTES", 1 << 20)
     expected = prepare(write_mixed_inputs(), "plain", workers=1, **OPTIONS)
     inputs = store.upload("in", "in")
     results = [prepare(inputs, store.corpus, part=(index, 3), workers=1 + index // 2, **OPTIONS) for index in range(3)]

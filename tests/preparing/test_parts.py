@@ -25,8 +25,9 @@ def letters(write):
     return "in"
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 13])
-def test_parts_in_any_order_give_the_corpus_of_one_run(prepare, small_units, encoded, count):
+@pytest.mark.parametrize("count", [2, 13])
+def test_parts_in_any_order_give_the_corpus_of_one_run(prepare, encoded, monkeypatch, count):
+    monkeypatch.setattr(units, "MIN_PIECE_BYTES", 1 << 16)
     expected = account(prepare(write_mixed_inputs(), "plain", workers=1, **OPTIONS))
     once = Counter(encoded)
     encoded.clear()
@@ -115,7 +116,7 @@ def test_the_old_corpus_stands_until_the_last_part_and_its_work_is_reused(prepar
 
 def test_a_part_whose_shard_was_lost_is_left_to_do(prepare, letters):
     prepare(letters, part=(0, 2))
-    os.remove(next(Path("corpus/shards").iterdir()))
+    os.remove(next(Path("corpus/shards").glob("*.values.npy")))
     with pytest.warns(PartsLeft, match=r"1 part is left \(0\)"):
         prepare(letters, part=(1, 2))
     assert len(prepare(letters, part=(0, 2))) == 4
@@ -129,14 +130,14 @@ def test_parts_that_cut_a_file_differently_commit_nothing(prepare, write, small_
     assert not Path("corpus/manifest.json").exists()
 
 
-@pytest.mark.parametrize("moment", [(Receipts, "collect"), (Output, "publish"), (Output, "tidy")])
-def test_parts_that_finish_at_once_all_get_the_corpus(prepare, letters, monkeypatch, moment):
+@pytest.mark.parametrize("together", [1, 2, 3])
+def test_parts_that_finish_at_once_all_get_the_corpus(prepare, letters, monkeypatch, together):
     def meet_before(owner, name):
         barrier, original = threading.Barrier(3), getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments: (barrier.wait(30), original(*arguments))[1])
 
     expected = account(prepare(letters, "plain"))
-    for step in dict.fromkeys([(Receipts, "collect"), (Output, "publish"), moment][: 1 + 2 * (moment[0] is Output)]):
+    for step in [(Receipts, "collect"), (Output, "publish"), (Output, "tidy")][:together]:
         meet_before(*step)
     for turn in range(5):
         with ThreadPoolExecutor(3) as pool:

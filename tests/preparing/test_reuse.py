@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -83,8 +84,35 @@ def test_what_cannot_be_compared_is_not_reused(prepare, write, encoded):
     for _ in range(2):
         with pytest.warns(tl.TokenloomWarning, match="cannot be compared"):
             prepare("a.jsonl", transform=lambda record: lock and record)
-        prepare(iter(["a"]), "other")
+        prepare(iter([{"text": "a", "more": Path("file")}]), "other", transform=dict)
     assert len(encoded) == 4
+
+
+@pytest.mark.parametrize("form", ["dicts", "arrays", "table"])
+def test_an_iterable_is_tokenized_again_only_where_it_differs(prepare, encoded, small_units, form):
+    import numpy as np
+    import pyarrow as pa
+
+    def run(last, output="corpus"):
+        ids = [[row % 7] * 1000 for row in range(999)] + [[last]]
+        records = [{"input_ids": np.array(each) if form == "arrays" else each} for each in ids]
+        encoded.clear()
+        inputs = pa.Table.from_pylist(records) if form == "table" else iter(records)
+        corpus = prepare(inputs, output, record=tl.Tokens())
+        assert corpus.metadata["line"].to_pylist() == list(range(1, 1001))
+        return corpus.fingerprint, len(encoded)
+
+    assert (run(1)[0], 0) == run(1)
+    changed, count = run(2)
+    assert 0 < count < 300
+    assert changed == run(2, "fresh")[0]
+    require_tidy()
+
+
+def test_of_several_callers_with_one_iterable_one_tokenizes(prepare, encoded):
+    with ThreadPoolExecutor(3) as pool:
+        corpora = list(pool.map(prepare, [iter(["a", "b"]) for _ in range(3)]))
+    assert ([len(corpus) for corpus in corpora], len(encoded)) == ([2, 2, 2], 2)
 
 
 @pytest.mark.parametrize("seed", range(3))

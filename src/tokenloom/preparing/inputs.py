@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import io
 import os
+import pickle
+import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Event
+from types import SimpleNamespace
 from typing import Any, BinaryIO
+
+import xxhash
 
 from tokenloom.corpus.digest import digest_json
 from tokenloom.errors import ConfigError, InputError
 from tokenloom.preparing.storage import Storage, is_in_bucket
-from tokenloom.sources import InputFile, find_files
+from tokenloom.sources import Block, InputFile, find_files
 from tokenloom.sources.files import is_url, local_file, reporting, store_of
 
 _LEAST_REQUEST, _MOST_REQUEST = 1 << 20, 16 << 20
@@ -40,6 +46,18 @@ def version_digest(file: InputFile) -> str:
     return digest_json([stored_path(file), _portable_stamp(file)])
 
 
+def block_digest(block: Block) -> str:
+    """Stands for these records at these rows of an iterable. Unless they are plain data, it is never the same twice."""
+    hasher = xxhash.xxh3_128()
+    writer = _PlainData(SimpleNamespace(write=hasher.update), protocol=5)
+    writer.fast = True  # Otherwise the bytes would depend on which equal values are one object.
+    try:
+        writer.dump([(part.first_line, part.data) for part in block.parts])
+    except Exception:  # Any object may refuse, in any way.
+        return uuid.uuid4().hex
+    return hasher.hexdigest()
+
+
 def require_unchanged(file: InputFile, anywhere: bool = False) -> None:
     """Tokens are filed under the hash taken before reading, so they must have come from those bytes.
 
@@ -59,6 +77,21 @@ def require_unchanged(file: InputFile, anywhere: bool = False) -> None:
 def _portable_stamp(file: InputFile) -> str:
     """A stamp less the inode, which some shared file systems make up on each machine."""
     return file.stamp if is_url(file.location) else file.stamp.rpartition("-")[0]
+
+
+class _PlainData(pickle.Pickler):
+    """A fast walk over records, whose bytes are only hashed. It refuses objects that may refer to data elsewhere."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if (pa := sys.modules.get("pyarrow")) and isinstance(item, pa.RecordBatch):
+            # Pickling a slice would take in all of the table that it was cut from.
+            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), item.schema) as stream:
+                stream.write_batch(item)
+            return bytes, (xxhash.xxh3_128_digest(sink.getvalue()),)
+        module = (item if callable(item) else type(item)).__module__
+        if module.partition(".")[0] not in ("builtins", "datetime", "decimal", "numpy"):
+            raise TypeError(module)
+        return NotImplemented
 
 
 class _BucketFile(InputFile):

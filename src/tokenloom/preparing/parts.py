@@ -66,13 +66,15 @@ def shares_of(files: list[InputFile], index: int, count: int) -> list[Share]:
 
 
 class Receipts:
-    """What part `index` of `count` knows of its job. With no `settings` the job is like no other."""
+    """What part `index` of `count` knows of its job. Without `settings` and `files` the job is like no other."""
 
     def __init__(
         self, output: Output, settings: str | None, files: list[InputFile] | None, index: int, count: int
     ) -> None:
         self._output, self._files, self._index, self._count = output, files, index, count
-        self._job = digest_json([settings or uuid.uuid4().hex, list(map(version_digest, files or ())), count])
+        self._job = (
+            digest_json([settings, list(map(version_digest, files)), count]) if settings and files else uuid.uuid4().hex
+        )
         self.label = f"{self._job}-{index}-"
 
     def concerns_me(self, journal: str) -> bool:

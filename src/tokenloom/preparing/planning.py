@@ -7,7 +7,7 @@ from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from tokenloom.errors import InputError
-from tokenloom.preparing.inputs import require_unchanged, version_digest
+from tokenloom.preparing.inputs import block_digest, require_unchanged, version_digest
 from tokenloom.preparing.reuse import Place, Stock
 from tokenloom.preparing.work import Origin, Part, Unit
 from tokenloom.sources import ITERABLE, Block, InputFile, Piece, Reading, blocks, cut, iter_pieces
@@ -98,11 +98,13 @@ def plan_files(
     return _grouped(steps(), max(total // units, min(MIN_UNIT_BYTES, total // least_units)), units)
 
 
-def plan_iterable(records: Iterable[Any], reading: Reading) -> Iterator[Unit | Reuse]:
-    """The plan for an iterable, which is read as the plan is."""
-    origin = Origin(ITERABLE, "", "")
-    steps = ((Part(origin, 0, False, weight(block)), block) for block in blocks(records, reading))
-    return _grouped(steps, MIN_UNIT_BYTES)
+def plan_iterable(records: Iterable[Any], reading: Reading, stock: Stock) -> Iterator[Unit | Reuse]:
+    """The plan for an iterable, which is read as the plan is. Blocks that were met before are not tokenized again."""
+
+    def step(block: Block) -> _Step:
+        return _step(Part(Origin(ITERABLE, "", block_digest(block)), 0, False, weight(block)), block, stock)
+
+    return _grouped(map(step, blocks(records, reading)), MIN_UNIT_BYTES)
 
 
 def weight(source: Piece | Block | InputFile) -> int:

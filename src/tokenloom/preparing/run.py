@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Run:
     ) -> None:
         self._inputs, self._files, self._encoder, self._output = inputs, files, encoder, output
         self._resources, self._alone, self._part = resources, part is None, part or (0, 1)
-        self._settings = None if files is None else encoder.digest()
+        self._settings = encoder.digest()
         if part and files is None:
             raise ConfigError(
                 "part= needs files: separate jobs cannot tell that they were given the same iterable. Save the "
@@ -108,7 +108,10 @@ class Run:
         try:
             left = None if is_committed() else build()
         except (TokenloomError, FileNotFoundError):
-            if not is_committed():
+            overtaken = False
+            with suppress(TokenloomError):  # In an outage, the first fault is the one to report.
+                overtaken = is_committed()
+            if not overtaken:
                 raise
         else:
             if left and not is_committed():
@@ -156,10 +159,10 @@ class Run:
                 cluster = stack.enter_context(closing(Cluster(resources.cluster_address, resources.workers)))
             pool: Pool = cluster or resources.local
             insisted = pool.remote or (resources.workers or 1) > 1
+            stock = Stock(output.finished_work(self._settings, journals) if self._settings else ())
             if shares is None:
-                plan = plan_iterable(self._inputs, encoder.reading)
+                plan = plan_iterable(self._inputs, encoder.reading, stock)
             else:
-                stock = Stock(output.finished_work(self._settings, journals) if self._settings else ())
                 least_units, spread = 4 * pool.count if insisted else 1, cluster.map if cluster else None
                 plan = plan_files(shares, encoder.reading, stock, pool.count, least_units, spread)
             total = sum(share.size for share in shares) if shares else None

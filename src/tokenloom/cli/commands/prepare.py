@@ -64,6 +64,7 @@ def prepare(
         figures = {"path": printable(output), "parts_left": news.left, "seconds": _since(started)}
         print(orjson.dumps(figures).decode() if json else printable(str(news)))
         return
+    assert corpus is not None
     seconds = _since(started)
     counts = {"skipped": dict(corpus.skipped), "notes": dict(corpus.notes)}
     if json:
