@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 
 import fsspec
 import pyarrow.compute as pc
@@ -59,23 +60,28 @@ def test_filters_and_limits_mean_the_same_prepared_and_streamed(options, kept, s
     assert (ids(read_all(source)), source.skipped) == (list(kept), skipped)
 
 
+def shares(inputs, record, world_size):
+    """The rows that each rank reads of a partitioned stream, and what all ranks skip."""
+    streams = [
+        tl.Stream(inputs, record=record, partition=True)._share_of(rank, world_size) for rank in range(world_size)
+    ]
+    rows = [[int(x) for _, part in own._blocks(None) for x in part.values[part.offsets[:-1], 0]] for own in streams]
+    return rows, sum((Counter(own.skipped) for own in streams), Counter())
+
+
 def test_workers_and_ranks_share_one_limit(folder, prepare):
     record = tl.Vectors("source", filter=pc.field("id") != 12, max_rows=25)
     one, two = (prepare(folder, record, workers=workers) for workers in (1, 2))
     assert (one.fingerprint, one.skipped) == (two.fingerprint, two.skipped)
-    stream = tl.Stream(folder, record=record, partition=True)
-    shares = [[part for _, part in stream._share_of(rank, 3)._blocks(None)] for rank in range(3)]
-    assert all(shares)
-    assert sorted(int(x) for share in shares for part in share for x in part.values[part.offsets[:-1], 0]) == ids(one)
-    assert stream.skipped == one.skipped
+    rows, skipped = shares(folder, record, 3)
+    assert all(rows)
+    assert (sorted(row for own in rows for row in own), skipped) == (ids(one), one.skipped)
 
 
 def test_files_that_a_filter_rules_out_take_no_rank_s_turn(write, documents, tmp_path):
-    for number in range(4):
-        write(documents(2), f"set/day={number}/lang={'de' if number % 2 else 'en'}/part.parquet")
-    stream = tl.Stream(tmp_path / "set", record=tl.Vectors("source", filter=ENGLISH), partition=True)
-    assert [sum(len(part) for _, part in stream._share_of(rank, 2)._blocks(None)) for rank in range(2)] == [2, 2]
-    assert stream.skipped == {"filtered": 4}
+    for day in range(4):
+        write(documents(2, first=2 * day), f"set/day={day}/lang={'de' if day % 2 else 'en'}/part.parquet")
+    assert shares(tmp_path / "set", tl.Vectors("source", filter=ENGLISH), 2) == ([[0, 1], [4, 5]], {"filtered": 4})
 
 
 def test_partition_folders_are_columns_for_any_record_type(folder, prepare):

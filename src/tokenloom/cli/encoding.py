@@ -15,7 +15,7 @@ import tokenloom
 from tokenloom.checks import require_choice
 from tokenloom.errors import ConfigError
 
-RECORDS = ("text", "tokens", "completion", "marked", "chat", "preference", "fields")
+RECORDS = ("text", "tokens", "completion", "marked", "chat", "preference", "fields", "vectors", "sentences")
 """The record types: the public classes' names in lower case. `--set` reaches all of their fields."""
 
 _RECORD, _TOKENS = "Records", "Tokenizer"

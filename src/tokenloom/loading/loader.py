@@ -40,6 +40,7 @@ class Loader:
         global_batch_size: Rows in a step on all ranks. More than one batch of each makes a step several batches long.
         accumulate: In place of that, or under `max_tokens`: how many batches of each rank make a step.
         max_tokens: In place of `batch_size`: the most cells in a batch, padding included.
+        min_batch_size: Under `max_tokens`, drop and count the batches that have fewer rows.
         group_by_length: Sort rows by length within pools, to pad less.
         shuffle: By default true, except for `Windows` and `Lanes`. "block" keeps reads local, for object storage.
         seed: With the epoch, all that the order depends on.
@@ -67,6 +68,7 @@ class Loader:
         global_batch_size: int | None = None,
         accumulate: int | None = None,
         max_tokens: int | None = None,
+        min_batch_size: int = 1,
         group_by_length: bool = False,
         shuffle: bool | str | None = None,
         seed: int = 0,
@@ -94,6 +96,7 @@ class Loader:
             rank,
             world_size,
             accumulate,
+            min_batch_size=min_batch_size,
         )
         self._open(settings.checked(), Output(tensors, device, batch_first, transform), group)
 

@@ -16,6 +16,7 @@ from tokenloom.facts import Facts
 from tokenloom.loading.placement import Placement, target_ranges
 from tokenloom.loading.provenance import Fragments
 from tokenloom.loading.schedule import Block
+from tokenloom.loading.sides import Sides, segment_lengths
 from tokenloom.tokenizing.protocol import Tokenizer
 
 if TYPE_CHECKING:
@@ -115,6 +116,30 @@ class Origin:
         alone = schedule.world_size == schedule.rounds_per_step == 1
         targets = self.num_targets if alone else self.block.step_targets(self.block.step(self.index))
         return max(targets, 1) / schedule.world_size
+
+    @property
+    def source(self) -> list[Any] | None:
+        return self._sides.vectors("source")
+
+    @property
+    def target(self) -> list[Any] | None:
+        return self._sides.vectors("target")
+
+    @property
+    def source_text(self) -> list[list[str]] | None:
+        return self._sides.texts("source")
+
+    @property
+    def target_text(self) -> list[list[str]] | None:
+        return self._sides.texts("target")
+
+    @property
+    def segment_lengths(self) -> list[list[int]]:
+        return segment_lengths(self.fragments, int(self.placement.rows[self.index]))
+
+    @cached_property
+    def _sides(self) -> Sides:
+        return Sides(self.placement, self.index, self.fragments, self._convert)
 
     @cached_property
     def fragments(self) -> Fragments:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tokenloom.errors import TokenloomWarning
 from tokenloom.layouts.packing import chain_from_zero
 from tokenloom.layouts.plan import Deal, Dealing, Plan, Source, Stretch
 from tokenloom.loading.placement import row_extents
+from tokenloom.loading.undersized import Undersized
 from tokenloom.order import derive_key, permute
 from tokenloom.spans import Spans
 
@@ -28,7 +30,7 @@ class _Pool(NamedTuple):
     deal: Deal
     """The spans of the pool's draws, as they were drawn."""
     draws: Ints
-    """Those draws in the order of their units."""
+    """Those draws in the order of their units, and then those of undersized batches."""
     unit_draws: Ints
     """Where each unit begins in `draws`."""
     start_mark: Any
@@ -42,6 +44,8 @@ class _Pool(NamedTuple):
 class Pools(Plan):
     """A unit is a row, or with `max_tokens` a batch. With `apart`, no batch mixes sources that the draws kept apart."""
 
+    min_batch_size = 1
+
     def __init__(self, drawn: Plan, dealing: Dealing, max_tokens: int | None, apart: bool) -> None:
         self.form, self.contents, self.sources = drawn.form, drawn.contents, drawn.sources
         self.stream_tokens, self.even = drawn.stream_tokens, max_tokens is None
@@ -49,6 +53,7 @@ class Pools(Plan):
         self._rows = POOL_ROWS if drawn.stream_tokens is None else STREAM_POOL_ROWS
         self._first_units = lru_cache(4)(lambda epoch: [0])
         self._recent: dict[tuple[int, int], _Pool] = {}
+        self._undersized = Undersized(streamed=drawn.stream_tokens is not None)
 
     def round_units(self, epoch: int) -> int:
         return self._drawn.round_units(epoch)
@@ -58,13 +63,22 @@ class Pools(Plan):
         return draws if self._max_tokens is None else self._first_unit(epoch, ceil_div(draws, self._rows))
 
     def settings(self) -> dict[str, Any]:
-        return {"group_by_length": True} if self._max_tokens is None else {"max_tokens": self._max_tokens}
+        least = {"min_batch_size": self.min_batch_size} if self.min_batch_size > 1 else {}
+        return {"group_by_length": True} if self._max_tokens is None else {"max_tokens": self._max_tokens, **least}
+
+    def undersized(self, epoch: int) -> Iterator[Deal]:
+        """The rows of the batches that an epoch drops, pool by pool."""
+        for number in range(ceil_div(self._drawn.size(epoch), self._rows)) if self.min_batch_size > 1 else ():
+            pool = self._pool(epoch, number, self._first_unit(epoch, number), None)
+            dropped = np.isin(pool.deal.spans.row // self.form.sides, pool.draws[pool.unit_draws[-1] :])
+            yield Deal(pool.deal.spans.take(dropped), pool.deal.sources)
 
     def dropped(self, epoch: int) -> dict[str, dict[str, int]]:
         return self._drawn.dropped(epoch)
 
     def rest(self) -> None:
         self._drawn.rest()
+        self._undersized.report()
 
     def stretch(self, epoch: int, start: int, stop: int, mark: Any) -> Stretch:
         pools = [self._pool_at(epoch, start, mark)]
@@ -89,7 +103,7 @@ class Pools(Plan):
         if units == 0:
             return self._drawn.consumed(epoch, 0, None)
         pool = self._pool_at(epoch, units, mark)
-        if left := len(pool.draws) - int(pool.unit_draws[units - pool.first_unit]) if units > pool.first_unit else 0:
+        if units > pool.first_unit and (left := pool.unit_draws[-1] - pool.unit_draws[units - pool.first_unit]):
             message = (
                 f"Rows are sorted in pools, so the {left:,} that are left in this one count as consumed. A mixture "
                 "that starts from here repeats nothing, and passes over those."
@@ -103,7 +117,8 @@ class Pools(Plan):
         found = [np.empty(0, np.int64)]
         for number, index in groups(numbers):
             pool = self._pool(epoch, number, self._first_unit(epoch, number), None)
-            found.append(pool.first_unit + interval_at(pool.unit_draws, np.argsort(pool.draws)[places[index]]))
+            units = pool.first_unit + interval_at(pool.unit_draws, np.argsort(pool.draws)[places[index]])
+            found.append(units[units < pool.stop])
         return np.unique(np.concatenate(found))
 
     def _first_unit(self, epoch: int, number: int) -> int:
@@ -137,6 +152,7 @@ class Pools(Plan):
             stop = max(stretch.stop, first)
             deal = stretch.deal(np.arange(first, stop))
             draws, unit_draws = self._sort(epoch, number, deal, stop - first)
+            self._undersized.add((epoch, number), len(draws), int(unit_draws[-1]), last=len(draws) < self._rows)
             marks = stretch.mark(min(first, stretch.stop)), stretch.mark(stretch.stop)
             pool = _Pool(number, first_unit, deal, draws, unit_draws, *marks)
         if self.stream_tokens is None and len(known := self._first_units(epoch)) == number + 1:
@@ -168,7 +184,9 @@ class Pools(Plan):
         if self._dealing.shuffle and count:
             batches = permute(batches, len(batches), derive_key(self._dealing.seed, "batches", epoch, number))
         sizes = np.diff(bounds)[batches]
-        return draws[ranges(bounds[batches], sizes)], offsets_of(sizes)
+        small = sizes < self.min_batch_size
+        order = np.argsort(small, kind="stable")
+        return draws[ranges(bounds[batches][order], sizes[order])], offsets_of(sizes[~small])
 
     def _deal(self, pools: list[_Pool], first_units: Ints, units: Ints) -> Deal:
         """`units` must rise."""

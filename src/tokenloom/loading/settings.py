@@ -12,6 +12,7 @@ from tokenloom.layouts.layout import Layout, PlanLayout
 from tokenloom.layouts.plan import Dealing, Plan
 from tokenloom.loading.locality import warn_of_thrashing
 from tokenloom.loading.planning import make_plan, require_layout
+from tokenloom.loading.pools import Pools
 from tokenloom.loading.schedule import Schedule
 
 MAX_STEP_ROWS = 1 << 26
@@ -34,6 +35,7 @@ class Settings:
     rank: int
     world_size: int
     accumulate: int | None = None
+    min_batch_size: int = 1
 
     def checked(self) -> Settings:
         """The same settings with their defaults filled in. Raises `ConfigError` for any that cannot work."""
@@ -59,6 +61,8 @@ class Settings:
         accumulate = (
             None if self.accumulate is None else require_int("accumulate", self.accumulate, most=MAX_ACCUMULATE)
         )
+        if require_int("min_batch_size", self.min_batch_size) > 1 and "max_tokens" not in sizes:
+            raise ConfigError("min_batch_size is for batches under max_tokens. With batch_size, give drop_last=True.")
         if step_rows := sizes.get("global_batch_size"):
             share = max(step_rows // (self.world_size * (accumulate or 1)), 1)
             round_rows = sizes.setdefault("batch_size", share) * self.world_size
@@ -93,6 +97,8 @@ class Settings:
         dealing = Dealing(self.batch_size or 1, self.world_size, self.seed, bool(self.shuffle), self.shuffle == "block")
         warn_of_thrashing(self.layout, self.shuffle)
         plan = make_plan(self.layout, dealing, self.max_tokens, self.group_by_length)
+        if isinstance(plan, Pools):
+            plan.min_batch_size = int(self.min_batch_size)
         rounds = self.global_batch_size // plan.round_units(0) if self.global_batch_size else self.accumulate or 1
         return Schedule(plan, self.rank, self.world_size, rounds, self.drop_last, frozenset(self.skip))
 
