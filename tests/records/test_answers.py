@@ -69,6 +69,29 @@ def test_a_chat_completion_scores_the_completion_alone(prepare):
         assert (corpus[index].tolist(), scored(corpus, index)) == (chats[index].tolist(), [f"d{END}"])
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "s", "p": "q", "c": "a"},
+        {"p": "q", "c": [system("s"), user("q"), assistant("a")]},
+        {"p": [system("s"), user("q")], "c": [user("q"), assistant("a")]},
+        {"p": json.dumps([system("s"), user("q")]), "c": json.dumps([assistant("a")])},
+    ],
+)
+def test_other_spellings_of_a_chat_completion_give_the_same_document(prepare, row):
+    corpus = prepare([row], tl.Completion("p", "c", chat=True, template=CHATML))
+    chat = prepare([{"messages": [system("s"), user("q"), assistant("a")]}], tl.Chat(template=CHATML))
+    assert (corpus[0].tolist(), scored(corpus)) == (chat[0].tolist(), [f"a{END}"])
+
+
+def test_words_that_spell_messages_stay_words(prepare):
+    text = json.dumps([user("q")])
+    rows = [{"system": "s!", "p": text, "c": text}, {"system": "s!", "p": text, "c": ""}]
+    corpus = prepare(rows, tl.Completion("{system}{p}", "c", chat=True, template=CHATML))
+    assert corpus.decode(corpus[0]).startswith(f"<|im_start|>user\ns!{text}{END}")
+    assert (scored(corpus), corpus.notes) == ([text + END], {"empty_completion": 1})
+
+
 @pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 def test_marked_ids_give_the_published_labels(prepare, cases):
     for case in cases("marker_masking"):
@@ -126,6 +149,24 @@ def test_a_pair_of_strings(prepare, row, prompt):
     assert sides(corpus) == [(f"Sky is {answer}{EOS}", f" {answer}{EOS}") for answer in ("blue", "black")]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "answers"), [("Café", (" blue", " black")), ("Он", (" был", " быть")), ("天是", ("蓝的", "黑的"))]
+)
+def test_a_shared_prompt_ends_with_a_whole_word_in_any_script(prepare, prompt, answers):
+    corpus = prepare([{"chosen": prompt + answers[0], "rejected": prompt + answers[1]}], tl.Preference())
+    assert [answer for _, answer in sides(corpus)] == [answer + EOS for answer in answers]
+
+
+def test_answers_that_repeat_the_prompt_are_counted(prepare):
+    rows = [{"prompt": "Sky", "chosen": chosen, "rejected": "Sky is black"} for chosen in ("Sky is blue", "Blue")]
+    assert prepare(rows, tl.Preference()).notes == {"answers_repeat_prompt": 1}
+
+
+def test_a_long_pair_is_not_told_to_be_split(prepare):
+    with pytest.raises(tl.ConfigError, match='overflow="truncate" or "drop"'):
+        tl.Padded(prepare([{"prompt": "Sky", "chosen": "a", "rejected": "b"}], tl.Preference()), 2)
+
+
 HISTORY = [system("s"), user("a"), assistant("b"), user("c")]
 GOOD, BAD = assistant("good"), assistant("bad")
 
@@ -139,6 +180,10 @@ GOOD, BAD = assistant("good"), assistant("bad")
         ({"prompt": HISTORY, "chosen": [GOOD], "rejected": [BAD]}, None),
         ({"conversations": HISTORY, "chosen": GOOD, "rejected": BAD}, None),
         ({"before": HISTORY, "chosen": "good", "rejected": "bad"}, "before"),
+        ({"system": "s", "conversations": HISTORY[1:], "chosen": GOOD, "rejected": BAD}, None),
+        ({"chosen": json.dumps([*HISTORY, GOOD]), "rejected": json.dumps([*HISTORY, BAD])}, None),
+        ({"prompt": json.dumps(HISTORY), "chosen": json.dumps(GOOD), "rejected": json.dumps(BAD)}, None),
+        ({"messages": json.dumps(HISTORY), "chosen": "good", "rejected": "bad"}, None),
     ],
 )
 def test_a_pair_of_chats_scores_the_final_answers(prepare, row, prompt):
@@ -152,6 +197,7 @@ def test_a_pair_of_chats_scores_the_final_answers(prepare, row, prompt):
     [
         ({"question": "q", "chosen": "The one", "rejected": "The other"}, "prompt='question'"),
         ({"chosen": "yes", "rejected": "no"}, "no prompt"),
+        ({"chosen": str([user("a"), GOOD]), "rejected": str([user("a"), BAD])}, "not JSON"),
         ({"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "one prompt"),
         ({"prompt": "q", "chosen": [GOOD], "rejected": [user("b")]}, "'rejected' does not end with an answer"),
     ],

@@ -148,8 +148,10 @@ def test_other_spellings_of_a_chat_give_the_same_document(prepare):
     shared = [{"from": "Human", "value": "q"}, {"from": "bot", "value": "a"}]
     named = [chat[0], {"role": "customer", "content": "q"}, chat[2] | {"tool_calls": None}]
     rows = [chat, {"messages": json.dumps(chat), "tools": "[]"}, {"conversations": shared, "system": "s"}, named]
+    rows += [{"conversations": json.dumps(shared), "system": "s"}, {"messages": chat[1:], "system": "s"}]
+    rows += [{"messages": chat, "system": "s"}]
     corpus = prepare(rows, roles={"customer": "user"})
-    assert [corpus[index].tolist() for index in range(4)] == [corpus[0].tolist()] * 4
+    assert [corpus[index].tolist() for index in range(7)] == [corpus[0].tolist()] * 7
 
 
 def nested(depth):
@@ -168,6 +170,7 @@ def nested(depth):
         ([user([{"type": "image"}]), assistant("a")], "not_text", "not text"),
         ([user("\ud800"), assistant("a")], "lone_surrogate", "surrogate"),
         ([user("q"), {"from": "function_call", "value": "{"}], "bad_json", "not JSON"),
+        ([user("q"), assistant("a", weight="0")], "wrong_type", "weight '0'"),
         ([user("q"), call(nested(70))], "too_deep", "64 levels"),
         ([user("q"), assistant("a", extra=object())], "wrong_type", "not JSON"),
     ],

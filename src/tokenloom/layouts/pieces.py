@@ -71,9 +71,10 @@ class Fitting:
         drop("too_short", np.flatnonzero(sizes.min(axis=1) < 1))
         long = np.flatnonzero((sizes.max(axis=1) > self.length) & kept)
         if len(long) and self.overflow == "error":
+            split = "" if view.store.two_sided else '"split", '
             raise ConfigError(
                 f"{view.describe(first + int(long[0]))} takes {sizes[long[0]].max():,} positions, and a row has "
-                f'{self.length:,}. Give longer rows, or overflow="split", "truncate" or "drop".'
+                f'{self.length:,}. Raise length (or max_tokens), or give overflow={split}"truncate" or "drop".'
             )
         if self.overflow == "drop":
             drop("too_long", long)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from tokenloom.arrays import id_dtype
 from tokenloom.checks import require_choice
 from tokenloom.documents import Contents, Documents
-from tokenloom.records.chats.messages import Conversation, is_sharegpt
+from tokenloom.records.chats.messages import Conversation, decoded, is_sharegpt
 from tokenloom.records.chats.record import ChatRecord, answers
 from tokenloom.records.lookup import require_name
 from tokenloom.records.protocol import Tally, scored_documents
@@ -13,7 +13,7 @@ from tokenloom.records.wording import Values, field_values
 from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
 
-_SHAREGPT_FIELD, _SHAREGPT_SYSTEM = "conversations", "system"
+_SHAREGPT_FIELD = "conversations"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Chat(ChatRecord):
         require_choice("turns", self.turns, ("all", "last"))
 
     def _other_fields(self) -> tuple[str, ...]:
-        return _SHAREGPT_SYSTEM, *self._chat_fields(), *[_SHAREGPT_FIELD] * (self.field == "messages")
+        return *self._chat_fields(), *[_SHAREGPT_FIELD] * (self.field == "messages")
 
     def _reading(self, tokenizer: Tokenizer | None) -> Reading:
         return Reading((self.field, *self._other_fields()))
@@ -59,8 +59,8 @@ class Chat(ChatRecord):
 
     def _conversation(self, values: Values) -> list[Conversation]:
         name = self.field if self.field in values else _SHAREGPT_FIELD
-        messages, sharegpt = self._messages(name, values[name]), is_sharegpt(values[name])
-        if sharegpt and values[_SHAREGPT_SYSTEM] and messages[0]["role"] != "system":
-            messages = self._messages(_SHAREGPT_SYSTEM, values[_SHAREGPT_SYSTEM], "system") + messages
-        scored = answers(messages)
-        return [Conversation(messages, self._tools(values, sharegpt), scored if self.turns == "all" else scored[-1:])]
+        given = decoded(name, values[name])
+        messages = self._messages(name, given)
+        messages = self._system(values, messages) + messages
+        scored, tools = answers(messages), self._tools(values, is_sharegpt(given))
+        return [Conversation(messages, tools, scored if self.turns == "all" else scored[-1:])]

@@ -8,8 +8,8 @@ from tokenloom.arrays import id_dtype
 from tokenloom.checks import require_flags
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
-from tokenloom.records.chats.messages import Conversation, is_sharegpt
-from tokenloom.records.chats.record import ChatRecord, answers
+from tokenloom.records.chats.messages import Conversation, decoded, is_sharegpt, spells_messages
+from tokenloom.records.chats.record import ChatRecord, answers, apart
 from tokenloom.records.protocol import BadRecord, Tally, scored_documents
 from tokenloom.records.scoring import encode_answers
 from tokenloom.records.wording import Values, Wording, field_values
@@ -56,14 +56,14 @@ class Completion(ChatRecord):
 
     def _encode(self, batch: RecordBatch, tokenizer: Tokenizer | None, tally: Tally) -> tuple[list[int], Documents]:
         assert tokenizer is not None
-        rows = field_values(batch, self._needed(), self._chat_fields() * self.chat, tally).items()
+        rows = field_values(batch, self._needed(), self._chat_fields() * self.chat, tally)
         if self.chat:
-            chats = self._score_chats(tally.convert(rows, self._conversation), tokenizer, tally)
+            chats = self._score_chats(tally.convert(rows.items(), self._conversation), tokenizer, tally)
             scored = {row: sides[0] for row, sides in chats.items()}
         else:
-            texts = tally.convert(rows, self._texts)
-            scored = encode_answers(tokenizer, texts, tally)
-            tally.notes.update("empty_completion" for row in scored if not texts[row][1].strip())
+            scored = encode_answers(tokenizer, tally.convert(rows.items(), self._texts), tally)
+        given = (self._wordings[1].fill(rows[row]) for row in scored)
+        tally.notes.update("empty_completion" for text in given if isinstance(text, str) and not text.strip())
         return list(scored), scored_documents(list(scored.values()), id_dtype(tokenizer.vocab_size))
 
     def _filled(self, values: Values) -> tuple[Any, Any]:
@@ -79,6 +79,10 @@ class Completion(ChatRecord):
 
     def _conversation(self, values: Values) -> list[Conversation]:
         prompt, completion = self._filled(values)
+        if all(spells_messages(values.get(name)) for name in (self.prompt, self.completion)):
+            prompt, completion = decoded(self.prompt, prompt), decoded(self.completion, completion)
         before = self._messages(self.prompt, prompt, "user")
-        messages = before + self._messages(self.completion, completion, "assistant")
+        before, after = apart(before, self._messages(self.completion, completion, "assistant"))
+        before = self._system(values, before, self._needed()) + before
+        messages = before + after
         return [Conversation(messages, self._tools(values, is_sharegpt(prompt)), answers(messages, len(before)))]

@@ -3,6 +3,7 @@
 import re
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 from tokenloom.arrays import id_dtype
 from tokenloom.checks import require_flags
 from tokenloom.documents import Contents, Documents
-from tokenloom.records.chats.messages import Conversation, is_sharegpt
-from tokenloom.records.chats.record import ChatRecord
+from tokenloom.records.chats.messages import Conversation, decoded, is_sharegpt, spells_messages
+from tokenloom.records.chats.record import ChatRecord, apart
 from tokenloom.records.lookup import as_text
 from tokenloom.records.protocol import BadRecord, Tally, scored_documents
 from tokenloom.records.scoring import encode_answers
@@ -20,10 +21,13 @@ from tokenloom.records.wording import Values, Wording, field_values
 from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
 
-_PROMPTS = ("prompt", "conversations", "messages")
+_CHATS = ("conversations", "messages")
+_PROMPTS = ("prompt", *_CHATS)
 """Where a prompt is looked for, when none is named and the answers do not bring theirs."""
 _PERHAPS_PROMPTS = ("question", "instruction", "input", "query")
 """These may be a prompt or only a part of one, so the user has to say."""
+_LAST_WORD = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]*\s*")
+"""Matches a reversed text. Scripts that are written without spaces have no word to keep whole."""
 
 
 @dataclass(frozen=True)
@@ -79,25 +83,35 @@ class Preference(ChatRecord):
             chats = tally.convert(others, lambda row: self._conversations(rows[row], *parts[row]))
             pairs = dict(sorted((pairs | self._score_chats(chats, tokenizer, tally)).items()))
         tally.notes.update("same_answers" for one, other in pairs.values() if np.array_equal(one[0], other[0]))
+        tally.notes.update("answers_repeat_prompt" for row in pairs if _repeat_prompt(*parts[row]))
         sides = scored_documents([side for pair in pairs.values() for side in pair], id_dtype(tokenizer.vocab_size))
         return list(pairs), replace(sides, offsets=sides.offsets[::2].copy(), boundaries=np.diff(sides.offsets)[::2])
 
     def _parts(self, values: Values) -> tuple[Any, Any, Any]:
         """The prompt and the two answers."""
         chosen, rejected, *named = (wording.fill(values) for wording in self._wordings)
-        if named:
-            return named[0], chosen, rejected
+        spelled = all(spells_messages(values.get(name)) for name in (self.chosen, self.rejected))
+        if spelled:
+            chosen, rejected = decoded(self.chosen, chosen), decoded(self.rejected, rejected)
+
+        def with_prompt(name: str, prompt: Any) -> tuple[Any, Any, Any]:
+            if (spelled or name in _CHATS) and spells_messages(values.get(name)):
+                prompt = decoded(name, prompt)
+            return prompt if isinstance(prompt, list | tuple | dict) else as_text(name, prompt), chosen, rejected
+
+        if self.prompt is not None:
+            return with_prompt(self.prompt, *named)
         listed = all(isinstance(side, list | tuple) and len(side) > 1 for side in (chosen, rejected))
         if listed and self._messages(self.chosen, chosen[:1])[0]["role"] != "assistant":
             return [], chosen, rejected
         for name in _PROMPTS:
-            if (prompt := values[name]) is not None:
-                return prompt if isinstance(prompt, list | tuple | dict) else as_text(name, prompt), chosen, rejected
+            if values[name] is not None:
+                return with_prompt(name, values[name])
         hint = next((name for name in _PERHAPS_PROMPTS if values[name] is not None), None)
         if hint is None and isinstance(chosen, str) and isinstance(rejected, str):
             shared = commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
             # The prompt ends with a whole word, and the space after it belongs to the answers.
-            partial = re.match(r"\w*\s*" if shared.isascii() else r"\s*", shared[::-1])
+            partial = _LAST_WORD.match(shared[::-1])
             if length := len(shared) - (partial.end() if partial else 0):
                 return shared[:length], chosen[length:], rejected[length:]
         raise BadRecord("no_prompt", f"The pair has no prompt. Name its field, as in prompt={hint or 'prompt'!r}.")
@@ -110,10 +124,15 @@ class Preference(ChatRecord):
             messages = self._messages(name, value, "assistant")
             if not messages or messages[-1]["role"] != "assistant":
                 raise BadRecord("nothing_to_score", f"The field {name!r} does not end with an answer. Give it one.")
-            # Many files hold the prompt twice: in a field of its own, and again before each answer.
-            if messages[0]["role"] == "assistant" or not all(message in messages for message in before):
-                messages = before + messages
-            sides.append(Conversation(messages, tools, [len(messages) - 1]))
-        if sides[0].messages[:-1][:1] != sides[1].messages[:-1][:1] or len(sides[0].messages) < 2:
+            sides.append([*chain(*apart(before, messages))])
+        if sides[0][:-1][:1] != sides[1][:-1][:1] or len(sides[0]) < 2:
             raise BadRecord("no_prompt", "The two sides of the pair do not begin with one prompt. Give them the same.")
-        return sides
+        system = self._system(values, sides[0], self._fields()[0])
+        return [Conversation(system + side, tools, [len(system) + len(side) - 1]) for side in sides]
+
+
+def _repeat_prompt(prompt: Any, *answers: Any) -> bool:
+    """This is counted and not undone, since a real answer may begin as its prompt does."""
+    return (
+        isinstance(prompt, str) and prompt != "" and all(isinstance(a, str) and a.startswith(prompt) for a in answers)
+    )

@@ -1,6 +1,7 @@
 """Brings chats as people store them, in OpenAI or ShareGPT form, to the one form that templates read."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 MAX_DEPTH = 64
 """How deep tools, arguments and other values of a chat may nest."""
 
+_SPEAKER = re.compile(r"""["'](?:role|from)["']: ?["'](?:user|assistant|human|gpt)["']""")
+_WORDS = re.compile(r"""["'](?:content|value|tool_calls)["']:""")
+
 
 class Conversation(NamedTuple):
     """A chat, ready for a template."""
@@ -31,9 +35,7 @@ class Conversation(NamedTuple):
 
 
 def read_messages(name: str, value: Any, roles: Mapping[str, str]) -> list[Message]:
-    """The messages in the field `name`: a list, one message, or either as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = parse_json(f"The field {name!r}", value)
+    """The messages in the field `name`: a list, or one message."""
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list | tuple):
@@ -42,6 +44,16 @@ def read_messages(name: str, value: Any, roles: Mapping[str, str]) -> list[Messa
     if is_sharegpt(value):
         _link_calls(messages)
     return messages
+
+
+def decoded(name: str, value: Any) -> Any:
+    """The field `name`, parsed if it holds a list or an object as text, as it does in a CSV file."""
+    return parse_json(f"The field {name!r}", value) if _is_structure(value) else value
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether a field that may hold words holds messages written out as text."""
+    return _is_structure(value) and bool(_SPEAKER.search(value) and _WORDS.search(value))
 
 
 def is_sharegpt(value: Any) -> bool:
@@ -79,6 +91,10 @@ def json_text(value: Any) -> str:
         raise BadRecord("wrong_type", f"The chat holds a value that is not JSON ({error}). Convert it.") from None
 
 
+def _is_structure(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+
+
 def _message(name: str, item: Any, roles: Mapping[str, str]) -> Message:
     if not isinstance(item, dict):
         raise wrong_type(name, item, "a message with a 'role' and a 'content'")
@@ -94,6 +110,8 @@ def _message(name: str, item: Any, roles: Mapping[str, str]) -> Message:
     content = message.pop(words, None)
     if not message and type(content) is str and role != "function_call":
         return {"role": role, "content": content}
+    if message.get("weight", 1) not in (0, 1):
+        raise BadRecord("wrong_type", f"{name} has the weight {message['weight']!r:.60}. Give the number 0 or 1.")
     if role == "function_call":
         calls = parse_json(name, content) if isinstance(content, str) else content
         role, content, message["tool_calls"] = "assistant", "", calls

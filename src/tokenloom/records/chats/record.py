@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tokenloom.records.chats.template import ChatTemplate, Rendered
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+_SYSTEM = "system"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,13 +100,19 @@ class ChatRecord(Record):
         return _template(sources[0], *settings), _template(sources[1], *settings)
 
     def _chat_fields(self) -> tuple[str, ...]:
-        return () if self.tools is None else (self.tools,)
+        return (_SYSTEM,) if self.tools is None else (_SYSTEM, self.tools)
 
     def _messages(self, name: str, value: Any, role: str | None = None) -> list[Message]:
         """The messages in a field. Where a `role` is given, a string is one message of it."""
         if role and isinstance(value, str):
             return [{"role": role, "content": value}]
         return read_messages(name, value, ROLES | dict(self.roles) if self.roles else ROLES)
+
+    def _system(self, values: Values, messages: list[Message], used: Container[str] = ()) -> list[Message]:
+        """The system prompt that stands beside `messages`, unless they have one or its field is among those `used`."""
+        if not values[_SYSTEM] or _SYSTEM in used or any(m["role"] in ("system", "developer") for m in messages[:1]):
+            return []
+        return self._messages(_SYSTEM, values[_SYSTEM], "system")
 
     def _tools(self, values: Values, sharegpt: bool) -> list[Any] | None:
         return None if self.tools is None else read_tools(self.tools, values[self.tools], sharegpt)
@@ -140,6 +147,18 @@ def answers(messages: list[Message], first: int = 0) -> list[int]:
     """The places of the assistant's messages from `first` on, but for those that OpenAI's `weight` switches off."""
     places = range(first, len(messages))
     return [i for i in places if messages[i]["role"] == "assistant" and messages[i].get("weight") != 0]
+
+
+def apart(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The prompt and what follows it. Many files hold it twice: in a field of its own, and again before the answer."""
+    if not prompt or not answer or answer[0]["role"] == "assistant":
+        return prompt, answer
+    own_system = prompt[:1] if prompt[0]["role"] == "system" != answer[0]["role"] else []
+    rest = iter(answer)  # Each search goes on where the one before ended.
+    if not all(message in rest for message in prompt[len(own_system) :]):
+        return prompt, answer
+    after = list(rest)
+    return own_system + answer[: len(answer) - len(after)], after
 
 
 @lru_cache(maxsize=8)
