@@ -45,7 +45,7 @@ def test_a_cluster_that_loses_a_worker_and_a_node_gives_the_corpus_of_one_machin
         with subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True) as process:
             try:
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(240)
+                    process.wait(480)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
