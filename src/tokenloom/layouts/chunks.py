@@ -68,9 +68,10 @@ class _ChunkTable(RowTable):
         # With shift a row reads one token more. A piece of n tokens then has n - 1 targets, whatever its inputs.
         row, column, _, _, size = self.view.cut_at_documents(starts, lengths + self._shift)
         length = np.minimum(size, lengths[row] - column)
-        spans = Spans.of(
-            row, column, starts[row] + column, length, shift=self._shift, context=not self._shift, scored=size - 1
-        )
+        # A first token has nothing to be predicted from, but a vector is scored where it stands.
+        context = not self._shift and not self.view.store.contents.width
+        scored = size - self._shift - context
+        spans = Spans.of(row, column, starts[row] + column, length, shift=self._shift, context=context, scored=scored)
         return spans if length.all() else spans.take(length > 0)
 
     def rows_at(self, start: int, stop: int) -> Ints:

@@ -133,7 +133,7 @@ class PieceTable(RowTable):
         lengths = np.minimum(sizes, fitting.length)
         before = offsets_of(lengths)[:-1]
         column = 0 if place is None else before - before[np.arange(len(place)) - place]
-        context = fitting.first_unscored and not fitting.shift
+        context = fitting.first_unscored and not fitting.shift and not self.view.store.contents.width
         spans = Spans.of(row, column, starts, lengths, shift=fitting.shift, context=context)
         cut = np.flatnonzero(sizes > lengths)
         # An answer that is cut gets no end token, which would teach a model to stop early.

@@ -230,7 +230,7 @@ class DataModule(pl.LightningDataModule):
                 if not rows and (budget := settings.get("max_tokens")):
                     rows = max(budget // (getattr(data, "length", None) or self.longest_document or budget), 1)
             if rows:
-                settings.update(batch_size=rows, max_tokens=None)
+                settings.update(batch_size=rows, max_tokens=None, min_batch_size=1)
         return Loader(data, rank=rank, world_size=world_size, **settings)
 
     def _ranks(self) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from tokenloom.arrays import Ints
 from tokenloom.errors import ConfigError
 from tokenloom.facts import Facts
+from tokenloom.loading.sides import like
 
 _T = TypeVar("_T")
 
@@ -56,6 +57,11 @@ class Batch(dict[str, Any]):
         "Each run of one document: source, row, column, document, start, length, file, line."
     )
     _cu_seqlens = _Attribute[Any]("`cu_seqlens` on the CPU.")
+    segment_lengths = _Attribute[list[list[int]]]("For each row, the positions that each of its documents takes.")
+    _source = _Attribute[list[Any] | None]("`source` on the CPU.")
+    _target = _Attribute[list[Any] | None]("`target` on the CPU.")
+    source_text = _Attribute[list[list[str]] | None]("The sentence of each vector of `source`, where they were kept.")
+    target_text = _Attribute[list[list[str]] | None]("Likewise for `target`.")
     max_seqlen = _Attribute[int]("The length of the longest segment.")
     num_targets = _Attribute[int]("The predictions that it scores.")
     num_target_bytes = _Attribute[int]("The bytes of text in those targets.")
@@ -83,6 +89,16 @@ class Batch(dict[str, Any]):
             kept = {name: value for name, value in known.items() if name == "_origin" or isinstance(value, int | float)}
             _handed_on[id(anchor)] = kept
         return super().items()
+
+    @property
+    def source(self) -> list[Any] | None:
+        """The source vectors of each of `documents`, unpadded, with the device and the type of `vectors`."""
+        return like(self._source, self.get("vectors"))
+
+    @property
+    def target(self) -> list[Any] | None:
+        """Likewise the target vectors, or None if the documents have none."""
+        return like(self._target, self.get("vectors"))
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """A batch with the same attributes, moved or cast as by `Tensor.to`. Only floats change their type."""

@@ -20,6 +20,7 @@ from tokenloom.layouts.mix import Mix
 from tokenloom.layouts.plan import MAIN, Deal, Plan, Source
 from tokenloom.layouts.windows import Windows
 from tokenloom.loading.placement import count_targets
+from tokenloom.loading.pools import Pools
 from tokenloom.loading.schedule import Block, Cursor, Schedule
 from tokenloom.spans import Spans
 
@@ -154,7 +155,9 @@ def _repeated(spans: Spans) -> Ints:
 
 
 def _left_out(schedule: Schedule, epoch: int) -> Iterator[tuple[str, Deal]]:
-    """The rows of skipped steps, and of a last step that is dropped."""
+    """The rows of undersized batches, of skipped steps, and of a last step that is dropped."""
+    if isinstance(schedule.plan, Pools):
+        yield from (("undersized", deal) for deal in schedule.plan.undersized(epoch))
     step_units, dealt = schedule.step_units(epoch), schedule.units(epoch)
     starts = [(step - schedule.first_step(epoch)) * step_units for step in sorted(schedule.skip)]
     for reason, start in [*(("skipped", start) for start in starts if 0 <= start < dealt), ("drop_last", dealt)]:

@@ -73,6 +73,8 @@ class Stream:
         encoding |= {"metadata": metadata, "on_error": on_error}
         encoding |= {"eos": eos, "bos": bos, "pad": pad, "parse_special": parse_special}
         self._encoder = Encoder(**encoding)
+        if files := self._encoder.bind(inputs, self._inputs.files if isinstance(self._inputs, Files) else None):
+            self._inputs = Files(files)
         self._contents, self._tokenizer = self._encoder.contents, self._encoder.tokenizer
         self._given = inputs, encoding
         self._buffer_tokens = buffer_tokens or _default_buffer(self._contents)

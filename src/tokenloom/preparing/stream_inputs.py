@@ -93,7 +93,8 @@ class Files(Inputs):
                             self._require_unchanged(number)
                             yield Part([*place, part], source, reached + size)
                 reached += piece.size
-            dealt += len(pieces)
+            # A file that is only counted takes no rank's turn.
+            dealt += len(pieces) if self.files[number].rows != 0 else 0
 
     def _require_unchanged(self, number: int) -> None:
         if _version(file := self.files[number]) != self._versions[number]:
