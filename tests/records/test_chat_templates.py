@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.skipif(not STOCK, reason="trl is not installed"), pyte
 NAMES = sorted(name for name in STOCK if not name.endswith("_training"))
 MAINSTREAM = ("llama3", "qwen2", "qwen3", "gemma", "mistral", "phi", "deepseek", "olmo", "cohere", "smollm2")
 NEED_PARTS = ("idefics", "llava", "smolvlm")
+NEED_NULL = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3")
 
 # Q, S and T mark what is never scored; A marks answers and R reasoning.
 CHATS = {
@@ -80,7 +81,7 @@ def test_a_stock_template_is_right_or_refused(name, tokenizer, reference):
     for kind, messages in CHATS.items():
         offered = tools() if kind in ("tools", "two calls") else None
         given = in_parts(messages) if name.startswith(NEED_PARTS) and name != "smolvlm_v2" else messages
-        if (expected := apply(reference, stock, given, offered)) is None:
+        if (offered and name in NEED_NULL) or (expected := apply(reference, stock, given, offered)) is None:
             continue
         ids, mask = encode(tokenizer, stock, messages, offered)
         assert ids == expected["input_ids"], kind
@@ -169,6 +170,19 @@ def test_arguments_may_be_an_object_or_json_text(tokenizer, name):
 def test_content_may_be_text_or_parts(tokenizer, name):
     first, second = (encode(tokenizer, STOCK[name], chat) for chat in (CHATS["turns"], in_parts(CHATS["turns"])))
     assert (first[0], first[1].tolist()) == (second[0], second[1].tolist())
+
+
+@pytest.mark.parametrize("name", NEED_NULL)
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("tools", [["Paris"], ["A1"], ["Rome"], ["Oslo"], ["A2"]]), ("two calls", [["A1", "A2"], ["A3"]])],
+)
+def test_calls_that_need_a_null_content_are_kept(tokenizer, name, kind, expected):
+    """`transformers` removes null members, so it cannot render these calls."""
+    ids, mask = encode(tokenizer, STOCK[name], CHATS[kind], tools())
+    turns = runs(tokenizer.decode, ids, mask)
+    assert [re.findall(r"[AQST]\d|Paris|Rome|Oslo|output", turn) for turn in turns] == expected
+    assert not re.search("call|sentence", "".join(runs(tokenizer.decode, ids, ~mask)))
 
 
 def test_words_that_a_template_moves_past_a_result_are_refused(tokenizer):

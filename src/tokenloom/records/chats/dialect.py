@@ -16,7 +16,8 @@ TOOL_NAME = "probe_tool"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key."}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "Probe.", "parameters": _PARAMETERS}}]
 
-_CALL = {"type": "function", "id": "call00001", "function": {"name": TOOL_NAME, "arguments": {"key": ARGUMENT}}}
+_ARGUMENTS = {"key": ARGUMENT}
+_CALL = {"type": "function", "id": "call00001", "function": {"name": TOOL_NAME, "arguments": _ARGUMENTS}}
 CHAT: list[Message] = [
     {"role": role, "content": text}
     for role, text in zip(["user", "assistant"] * 2, [ASK, ANSWER, ASK_AGAIN, ANSWER_AGAIN], strict=True)
@@ -34,9 +35,20 @@ class Dialect:
 
     def __init__(self, render: Render) -> None:
         self._render = render
+        self.needs_null = False
+        """Whether calls are shown only beside a null content, as by DeepSeek R1's first template."""
         self._needs_parts, self.needs_tools = self._learn_basics()
         self._takes_parts: dict[str, bool] = {}
-        self._takes_object, self._takes_string = self._learn_arguments()
+        if ARGUMENT not in "".join(self._calls()):
+            self.needs_null = True  # It stays so only if that brings the call out.
+            self.needs_null = ARGUMENT in "".join(self._calls())
+        self._takes_object, self._takes_string = _argument_forms(*self._calls())
+
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
+        """The text of messages that are adapted."""
+        if self.needs_null:
+            messages = [m | {"content": None} if "tool_calls" in m and not m["content"] else m for m in messages]
+        return self._render(messages, tools, prompt)
 
     def adapt(self, message: Message) -> Message:
         """`message` as the template wants it."""
@@ -57,7 +69,7 @@ class Dialect:
 
     def _try(self, messages: list[Message], prompt: bool = False, tools: bool = False) -> str:
         try:
-            return self._render(messages, TOOLS if tools or self.needs_tools else None, prompt)
+            return self.render(messages, TOOLS if tools or self.needs_tools else None, prompt)
         except BadRecord:
             return ""
 
@@ -85,18 +97,11 @@ class Dialect:
             self._takes_parts[role] = "".join(self._try(listed).split()) == "".join(self._try(plain).split()) != ""
         return self._takes_parts[role]
 
-    def _learn_arguments(self) -> tuple[bool, bool]:
-        """Whether a call's arguments may be an object, and whether they may be JSON text."""
-        arguments = {"key": ARGUMENT}
-        spelled, texts = json_text(arguments), []
-        for form in (arguments, spelled):
-            ask, turn = (_in_parts(message) if self._needs_parts else message for message in TOOL_CHAT[:2])
-            call = _CALL | {"function": {"name": TOOL_NAME, "arguments": form}}
-            texts.append(self._try([ask, turn | {"tool_calls": [call]}], tools=True))
-        # Text must not be quoted once more, nor an object printed as Python does.
-        if spelled in texts[1] and (ARGUMENT not in texts[0] or str(arguments) in texts[0]):
-            return False, True
-        return True, texts[0] == texts[1]
+    def _calls(self) -> list[str]:
+        """A call rendered with its arguments as an object, and as JSON text."""
+        ask, turn = (_in_parts(message) if self._needs_parts else message for message in TOOL_CHAT[:2])
+        functions = [{"name": TOOL_NAME, "arguments": form} for form in (_ARGUMENTS, json_text(_ARGUMENTS))]
+        return [self._try([ask, turn | {"tool_calls": [_CALL | {"function": f}]}], tools=True) for f in functions]
 
     def _function(self, function: Message) -> Message:
         arguments = function["arguments"]
@@ -110,6 +115,14 @@ class Dialect:
 def with_reasoning_aliases(message: Message) -> Message:
     """Templates read reasoning under several names."""
     return message | dict.fromkeys(REASONING, message[REASONING[0]]) if REASONING[0] in message else message
+
+
+def _argument_forms(from_object: str, from_text: str) -> tuple[bool, bool]:
+    """Whether a call's arguments may be an object, and whether they may be JSON text."""
+    # Text must not be quoted once more, nor an object printed as Python does.
+    if json_text(_ARGUMENTS) in from_text and (ARGUMENT not in from_object or str(_ARGUMENTS) in from_object):
+        return False, True
+    return True, from_object == from_text
 
 
 def _in_parts(message: Message) -> Message:

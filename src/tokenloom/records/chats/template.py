@@ -68,7 +68,7 @@ class ChatTemplate:
         for style in self._styles:
             draft = Draft(messages, chat.tools, style, self._hazards)
             if text is None:  # The draft has by now refused values that no template should see.
-                text = as_text("messages", self._render(messages, chat.tools, False))
+                text = as_text("messages", self._dialect.render(messages, chat.tools))
             try:
                 outline = self._outline(draft)
             except BadRecord as bad:
@@ -88,7 +88,7 @@ class ChatTemplate:
     def _outline(self, draft: Draft) -> Outline:
         shape = repr((draft.messages, draft.tools))
         if (outline := self._outlines.get(shape)) is None:
-            text = self._render(draft.messages, draft.tools, False)
+            text = self._dialect.render(draft.messages, draft.tools)
             outline = Outline(text, draft, self._turns, self._special)
             if self._remembered > _MAX_REMEMBERED:
                 self._outlines, self._remembered = {}, 0

@@ -95,7 +95,7 @@ class Turns:
                 if start is None:
                     raise _not_found(place)
                 low, high = extent[1] if extent else start, limits[place + 1]
-                end = (calls and _end(text, self._call_stops, low, high)) or _end(text, self._stops, low, high)
+                end = (calls and self._call_end(text, low, high)) or _end(text, self._stops, low, high)
                 if not end or any(other and start < other[1] and other[0] < end for other in _near(extents, place)):
                     raise _not_found(place)
                 turns[place], position = (start, end), end
@@ -121,6 +121,13 @@ class Turns:
         if calls and after and self._after_tool and not self._after_tool.header.endswith(self._bare.header):
             return self._past(text, low, high, opening.header)
         return None
+
+    def _call_end(self, text: str, low: int, high: int) -> int | None:
+        if not self._dialect.needs_null:
+            return _end(text, self._call_stops, low, high)
+        # These templates end a chat's first call with the call's own tag, and each later one as they end an answer.
+        stops = self._call_stops + self._stops
+        return max((place + len(stop) for stop in stops if (place := text.rfind(stop, low, high)) >= 0), default=None)
 
     def _past(self, text: str, position: int, high: int, supplied: str) -> int:
         """The place after as much of `supplied` as stands at `position`."""
