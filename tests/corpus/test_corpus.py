@@ -1,8 +1,11 @@
 import pickle
 import random
+import warnings
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from reference import (
     EOS,
@@ -145,3 +148,40 @@ def test_shards_are_plain_npy_files(tmp_path):
     stored_corpus(tmp_path, [[5, 6, EOS], [7, EOS]], [[0, 1, 1], [0, 1]])
     columns = {path.suffixes[0]: np.load(path).tolist() for path in tmp_path.glob("shards/*.npy")}
     assert columns == {".values": [5, 6, EOS, 7, EOS], ".offsets": [0, 3, 5], ".scored": [1, 3, 4, 5]}
+
+
+def test_filters_may_search_the_names_of_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.corpus.corpus._DOCUMENTS_FILTERED_AT_ONCE", 2)
+    for name in ("clean", "spam", "tidy"):
+        (tmp_path / f"{name}.jsonl").write_text(f'"{name}"\n' * 3)
+    corpus = tl.prepare(tmp_path / "*.jsonl", tmp_path / "corpus", tokenizer="bytes", workers=1)
+    kept = corpus.filter(~pc.ends_with(pc.field("file"), "spam.jsonl") & (pc.field("line") > 1))
+    assert listed(kept) == listed(corpus.select([1, 2, 7, 8]))
+    assert len(kept.select([]).filter(pc.field("line") > 1)) == 0
+
+
+def test_a_share_for_train_that_the_rest_does_not_meet_is_not_ignored_in_silence():
+    corpus = tl.Corpus.from_documents([[1]] * 1000)
+    for shares in ({"train": 100, "valid": 0.1}, {"train": 0.1, "valid": 100}):
+        with pytest.warns(tl.TokenloomWarning, match="takes the rest, 900 documents"):
+            corpus.split(**shares)
+    with warnings.catch_warnings(action="error"):
+        corpus.split(train=0.9, valid=95)
+
+
+def test_a_slice_points_to_select():
+    with pytest.raises(TypeError, match=r"corpus\.select"):
+        tl.Corpus.from_documents([[1], [2]])[:1]
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_bfloat16_documents_and_rows_are_float32(tmp_path, shift):
+    vectors = [[0.5, -3.0], [2.0**100, 0.0], [1.5, 8.0]]
+    pq.write_table(pa.table({"vectors": [vectors]}), tmp_path / "a.parquet")
+    record = tl.Vectors("vectors", dtype="bfloat16")
+    corpus = tl.prepare(tmp_path / "a.parquet", tmp_path / "corpus", record=record, workers=1)
+    assert corpus[0].dtype == np.float32
+    assert [corpus[0].tolist()] == listed(corpus) == [vectors]
+    row = tl.Rows(tl.Padded(corpus, shift=shift))[0]
+    assert row["vectors"].tolist() == vectors[: 3 - shift]
+    assert not shift or row["targets"].tolist() == vectors[1:]

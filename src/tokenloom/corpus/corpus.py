@@ -17,6 +17,7 @@ from tokenloom.corpus.opening import Location, open_store, store_of_ids
 from tokenloom.corpus.splitting import split_documents
 from tokenloom.corpus.view import Prefix, View, join_views
 from tokenloom.errors import ConfigError
+from tokenloom.floats import as_floats
 from tokenloom.tokenizing.protocol import Tokenizer
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     import pyarrow.compute as pc
 
 _DOCUMENTS_READ_AT_ONCE = 256
+_DOCUMENTS_FILTERED_AT_ONCE = 1 << 18
 
 
 class Corpus:
@@ -81,7 +83,7 @@ class Corpus:
         return self._view.num_documents
 
     def __getitem__(self, index: int) -> Array:
-        """A copy of one document: its ids as int64, or its vectors."""
+        """A copy of one document: its ids as int64, or its vectors (bfloat16 as float32)."""
         start, length = self._extent(index)
         return self._as_given(self._view.read(np.array([start]), np.array([length])))
 
@@ -186,13 +188,21 @@ class Corpus:
         if not isinstance(expression, pc.Expression):
             raise ConfigError(f"{expression!r} is not an Arrow expression. Build one from pyarrow.compute.field.")
         numbered = self.metadata.append_column("__document__", pa.array(np.arange(len(self))))
+        # Arrow's text functions refuse dictionaries, such as `file`. They are written out a part at a time.
+        plain = pa.schema(
+            field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+            for field in numbered.schema
+        )
+        size = _DOCUMENTS_FILTERED_AT_ONCE
+        parts = (numbered.slice(first, size).cast(plain) for first in range(0, len(self), size))
         try:
-            chosen = numbered.filter(expression)["__document__"].to_numpy()
+            found = [part.filter(expression)["__document__"].to_numpy() for part in parts]
         except (pa.ArrowException, TypeError) as error:
             raise ConfigError(
                 f"The filter {expression} cannot be applied: {str(error).splitlines()[0]}. The columns are "
                 f"{', '.join(self.metadata.column_names)}; prepare keeps others through metadata=."
             ) from None
+        chosen = np.concatenate([np.empty(0, np.int64), *found])
         return Corpus(self._view.select(chosen), (Corpus.filter, (self, expression)))
 
     def head(self, fraction: float) -> Corpus:
@@ -200,7 +210,7 @@ class Corpus:
         count = math.floor(self.num_tokens * require_fraction("fraction", fraction))
         return Corpus(self._view.head(min(count, self.num_tokens)), (Corpus.head, (self, fraction)))
 
-    def split(self, *, seed: int = 0, by: str | None = None, **shares: float) -> dict[str, Corpus]:
+    def split(self, /, *, seed: int = 0, by: str | None = None, **shares: float) -> dict[str, Corpus]:
         """Deal the documents at random into named views; by default `train=0.7, valid=0.1, test=0.2`.
 
         A share is a fraction or a count, and `train` takes the rest. `by` names a metadata column: a key's documents
@@ -214,13 +224,16 @@ class Corpus:
         }
 
     def _extent(self, index: int) -> tuple[int, int]:
+        if not hasattr(index, "__index__"):
+            raise TypeError(f"{index!r:.60} is not a document's number. Several are taken with corpus.select(numbers).")
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no document {index}: the corpus has {len(self):,}, numbered from 0.")
         start, stop = self._view.offsets_at(np.array([0, 1]) + int(index) % len(self)).tolist()
         return start, stop - start
 
     def _as_given(self, values: Array) -> Array:
-        return values if self._view.store.contents.width else values.astype(np.int64)
+        contents = self._view.store.contents
+        return as_floats(values, contents.dtype) if contents.width else values.astype(np.int64)
 
 
 def _split_part(corpus: Corpus, name: str, shares: dict[str, float], seed: int, by: str | None) -> Corpus:

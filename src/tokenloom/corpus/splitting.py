@@ -15,6 +15,9 @@ from tokenloom.corpus.view import View
 from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.order import derive_key, permute, uniform
 
+_SLACK = 0.01
+"""Where counts and fractions are mixed, how far the rest may be from what was asked for it."""
+
 
 def split_documents(view: View, shares: dict[str, float], seed: int, by: str | None) -> dict[str, Ints]:
     """The documents of each split, in the view's order."""
@@ -44,6 +47,10 @@ def split_documents(view: View, shares: dict[str, float], seed: int, by: str | N
         raise ConfigError(f"The splits {shares} ask for more than the {total:,} documents. Make them smaller.")
     chosen = interval_at(edges, places)
     splits = {name: np.flatnonzero(chosen == [*others, rest].index(name)) for name in {rest: 0} | shares}
+    asked = counts.get(rest, 0) + fractions.get(rest, 0) * total
+    if rest in shares and not all_dealt and abs(len(splits[rest]) - asked) > total * _SLACK + len(others):
+        message = f"{rest}={shares[rest]} is not met: it takes the rest, {len(splits[rest]):,} documents. Leave it out."
+        warnings.warn(message, TokenloomWarning, stacklevel=3)
     for name, documents in splits.items():
         if len(documents) == 0 and shares.get(name) != 0:
             message = f"The split {name!r} is empty: there are only {total:,} documents. Give it a larger share."

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.errors import ConfigError
+from tokenloom.floats import as_floats
 from tokenloom.layouts.layout import Layout, PlanLayout
 from tokenloom.layouts.plan import Dealing
 from tokenloom.loading.fill import Fill
@@ -47,5 +48,10 @@ class Rows:
             raise IndexError(f"There is no row {wrong[0]}: the layout has {count:,}, numbered from 0.")
         deal = plan.stretch(0, 0, count, None).deal(units % count)
         fill = Fill(Placement(deal, np.ones_like(units), plan.form, plan.contents, 1))
-        rows = map(fill.arrays, range(len(units)))
-        return [{key: array if plan.form.sides > 1 else array[0] for key, array in row.items()} for row in rows]
+        return [self._item(fill.arrays(index)) for index in range(len(units))]
+
+    def _item(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        plan = self._plan
+        # Only vectors have a third axis.
+        given = {key: as_floats(each, plan.contents.dtype) if each.ndim == 3 else each for key, each in arrays.items()}
+        return given if plan.form.sides > 1 else {key: each[0] for key, each in given.items()}
