@@ -108,3 +108,12 @@ def test_any_damage_gives_a_loader_or_one_of_our_errors(load, fuzz_rounds):
         except tl.TokenloomError:
             refused += 1
     assert refused > 150
+
+
+def test_a_misspelt_layout_key_is_suggested_too(load):
+    with pytest.raises(tl.ConfigError, match=r"run\.yaml:4: .*Did you mean 'layout'"):
+        load(RECIPE.replace("layout: Packed", "layuot: Packed"))
+
+
+def test_a_size_of_none_replaces_no_other_size(load):
+    assert load(RECIPE, max_tokens=None).state_dict() == load(RECIPE).state_dict()

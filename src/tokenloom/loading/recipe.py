@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from tokenloom.checks import require_choice
 from tokenloom.corpus.corpus import Corpus
 from tokenloom.errors import ConfigError
-from tokenloom.layouts.catalogue import layout_named
+from tokenloom.layouts.catalogue import LAYOUTS, layout_named
 from tokenloom.layouts.layout import Layout
 from tokenloom.layouts.mix import Mix
 from tokenloom.loading.yaml_data import Section, read_yaml, scalar
 
 _Loader = TypeVar("_Loader")
 _CORPUS_KEYS = ("path", "eos_id", "tokenizer", "dtype", "split", "part", "head")
+_SOURCE_KEYS = sorted({"layout", *(field.name for kind in LAYOUTS.values() for field in fields(kind))})
 _NOT_DATA = ("layout", "group", "transform")
 _SIZES = ("batch_size", "global_batch_size")
 
@@ -34,7 +35,8 @@ class Recipe:
         known = [name for name in inspect.signature(make).parameters if name not in _NOT_DATA]
         settings = self._part(self._top, "loader", known)
         # A size given in one way replaces a size written in the other.
-        replaced = _SIZES if "max_tokens" in overrides else ("max_tokens",) if overrides.keys() & _SIZES else ()
+        given = {key for key, value in overrides.items() if value is not None}
+        replaced = _SIZES if "max_tokens" in given else ("max_tokens",) if given.intersection(_SIZES) else ()
         layout = self._layout()
         with self._at(settings.line):
             return make(layout, **{key: settings[key] for key in settings if key not in replaced} | overrides)
@@ -57,7 +59,8 @@ class Recipe:
 
     def _source(self, sources: Section, name: str) -> Layout:
         source = self._part(sources, name)
-        self._section(f"The source {name!r}", source, source.line, required=("layout",))
+        if "layout" not in source:
+            self._section(f"The source {name!r}", source, source.line, _SOURCE_KEYS, ("layout",))
         with self._at(source.lines["layout"]):
             kind = layout_named("layout", source["layout"])
         known = {field.name: field.default is MISSING for field in fields(kind)}
