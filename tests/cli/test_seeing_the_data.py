@@ -71,7 +71,7 @@ def test_plan_prints_the_ledger_and_its_warnings(cli, recipe):
         json.loads(cli("plan", recipe, "--json").stdout)
         == tl.Loader.from_recipe(recipe, rank=0, tensors="numpy").ledger()
     )
-    result = cli("plan", recipe.parent / "code", "--length", 32, "--tokens", 50_000)
+    result = cli("plan", recipe.parent / "code", "--length", 32, "--tokens", "5e4")
     assert re.search(r"main +1,972 .* 100\.0% +2\d\.\d\d\n", result.stdout)
     assert "warning: The corpus is repeated" in result.stderr
 
@@ -121,3 +121,34 @@ def test_a_notebook_shows_corpora_and_batches_in_the_same_way(recipe, spike):
     assert "<script>" in shown.text
     assert "script" not in shown.tags
     assert "Filler" in loader.filler()._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        (
+            ["--batch-size", 7, "--drop-last", "--block-shuffle"],
+            {"batch_size": 7, "drop_last": True, "shuffle": "block"},
+        ),
+        (["--max-tokens", 64, "--accumulate", 3], {"max_tokens": 64, "accumulate": 3}),
+    ],
+)
+def test_every_setting_that_moves_steps_has_an_option(cli, recipe, options, settings):
+    loader = tl.Loader(tl.Padded(tl.Corpus.open(recipe.parent / "code")), tensors="numpy", **settings)
+    shown = cli("show", recipe.parent / "code", "--layout", "Padded", "--step", 20, "--json", *options)
+    assert json.loads(shown.stdout) == loader.explain(20)
+
+
+def test_show_says_that_a_step_is_skipped(cli, recipe):
+    skipping = recipe.with_name("skipping.yaml")
+    skipping.write_text(recipe.read_text().replace('"batch_size"', '"skip": [3], "batch_size"'))
+    assert "Step 3 is in skip" in cli("show", skipping, "--step", 3, "--json").stderr
+
+
+@pytest.mark.parametrize(
+    ("lengths", "labels"),
+    [([7], "7"), ([0, 1], "0 1"), ([3, 4, 5], "3 4 5"), ([3, 1002], "3 1,002"), ([*range(9, 20), 998], "9 99 998")],
+)
+def test_a_histogram_labels_few_lengths_each_and_many_by_their_range(lengths, labels):
+    shown = tl.Corpus.from_documents([[1] * length for length in lengths])._repr_html_()
+    assert re.findall("<text .*?>(.*?)</text>", shown) == labels.split()

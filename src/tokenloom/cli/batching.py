@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from tokenloom.cli import options
 from tokenloom.cli.encoding import settings_for
@@ -18,8 +18,18 @@ from tokenloom.loading.recipe import Recipe
 _LAYOUT, _LOADER = "Layout, for a corpus", "Loader; these replace a recipe's"
 _SHORT_ROW, _FEW_ROWS = 128, 2
 
+
+def _count(text: str) -> int:
+    try:
+        return round(float(text))
+    except (ValueError, OverflowError):
+        raise BadParameter(f"{text!r} is not a number. Write it as 2000000000 or 2e9.") from None
+
+
 StepsOption = Annotated[int | None, Option(help="The length of the run, in steps.", show_default="one epoch")]
-TokensOption = Annotated[int | None, Option(help="The length of the run, in tokens.")]
+TokensOption = Annotated[
+    int | None, Option(help="The length of the run, in tokens, such as 2e9.", parser=_count, metavar="COUNT")
+]
 
 
 def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
@@ -37,19 +47,27 @@ def open_loader(
     ] = None,
     batch_size: Annotated[int | None, _option(_LOADER, "Rows in a rank's batch.", show_default=str(_FEW_ROWS))] = None,
     global_batch_size: Annotated[int | None, _option(_LOADER, "Rows in a step.")] = None,
+    accumulate: Annotated[int | None, _option(_LOADER, "Batches of each rank in a step.")] = None,
     max_tokens: Annotated[int | None, _option(_LOADER, "The most positions in a batch.")] = None,
     group_by_length: Annotated[bool | None, _option(_LOADER, "Sort rows by length within pools.")] = None,
     world_size: Annotated[int | None, _option(_LOADER, "The run's data-parallel ranks.", show_default="1")] = None,
     seed: Annotated[int | None, _option(_LOADER, "The loader's seed.", show_default="0")] = None,
     shuffle: Annotated[bool | None, _option(_LOADER, "Whether to shuffle.", show_default="as the layout does")] = None,
+    block_shuffle: Annotated[bool, _option(_LOADER, 'As shuffle="block".', "--block-shuffle")] = False,
+    drop_last: Annotated[bool | None, _option(_LOADER, "Leave out an epoch's last step if it is not full.")] = None,
     eos_id: options.EosIdOption = None,
     tokenizer: options.ForeignTokenizerOption = None,
     dtype: options.DtypeOption = None,
 ) -> Loader:
     """The loader of rank 0 that the options describe."""
-    chosen = {"batch_size": batch_size, "global_batch_size": global_batch_size, "max_tokens": max_tokens}
+    chosen: dict[str, object] = {
+        "batch_size": batch_size,
+        "global_batch_size": global_batch_size,
+        "max_tokens": max_tokens,
+    }
     sized = any(size is not None for size in chosen.values())
-    chosen |= {"group_by_length": group_by_length, "world_size": world_size, "seed": seed, "shuffle": shuffle}
+    chosen |= {"group_by_length": group_by_length, "world_size": world_size, "seed": seed, "drop_last": drop_last}
+    chosen |= {"accumulate": accumulate, "shuffle": "block" if block_shuffle else shuffle}
     given: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
     given |= {"rank": 0, "tensors": "numpy", "device": None}
     if data.lower().endswith((".yaml", ".yml")):

@@ -34,4 +34,4 @@ def documents_at(store: Store, file: str, line: int) -> list[Facts]:
 
 def _means(given: str, stored: str) -> bool:
     short, long = sorted((PurePath(os.path.normpath(name)).parts for name in (given, stored)), key=len)
-    return long[len(long) - len(short) :] == short or os.path.abspath(given) == os.path.abspath(stored)
+    return long[-len(short) :] == short or os.path.abspath(given) == os.path.abspath(stored)

@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -16,6 +16,7 @@ MOST_POSITIONS = 20_000
 
 _HUES = (210, 35, 140, 320, 180, 5, 265, 80)
 _WIDTH, _HEIGHT, _MARGIN = 640, 150, 22
+_FEW_LENGTHS = 6
 STYLE = """<style>
 .tokenloom{font:14px/1.5 system-ui,sans-serif;color:#1c2330;background:#fff;padding:4px 12px;text-align:left}
 .tokenloom h2{margin:26px 0 6px;font-size:18px}.tokenloom h3{margin:14px 0 4px;font-size:14px}
@@ -58,21 +59,26 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def histogram(sizes: Ints, counts: Ints, colour: int = 0) -> str:
-    """How many documents have each length, on a logarithmic axis."""
+    """How many documents have each length: a bar for each of a few lengths, else ranges on a logarithmic axis."""
     if len(sizes) == 0:
         return ""
-    edges = np.unique(np.geomspace(max(sizes[0], 1), sizes[-1] + 1, 41).round().astype(np.int64))
-    edges = np.unique([sizes[0], *edges[1:-1], sizes[-1] + 1])
-    totals = sum_by(edges.searchsorted(sizes, "right") - 1, counts, len(edges) - 1)
-    across = np.log1p(edges) - np.log1p(edges[0])
-    xs, heights = across / across[-1] * _WIDTH, totals / totals.max() * _HEIGHT
+    if len(sizes) <= _FEW_LENGTHS:
+        xs, totals, names = np.linspace(0, _WIDTH, len(sizes) + 1), counts, [f"{size:,}" for size in sizes]
+        labels = dict(zip((xs[:-1] + xs[1:]) / 2, names, strict=True))
+    else:
+        edges = np.unique(np.geomspace(sizes[0] + 1, sizes[-1] + 2, 41).round().astype(np.int64)) - 1
+        totals = sum_by(edges.searchsorted(sizes, "right") - 1, counts, len(edges) - 1)
+        across = np.log1p(edges) - np.log1p(edges[0])
+        xs = across / across[-1] * _WIDTH
+        names = [f"{low:,}" + f" to {high - 1:,}" * (high - low > 1) for low, high in pairwise(edges.tolist())]
+        middle = np.abs(xs - _WIDTH / 2).argmin()
+        labels = {0: f"{sizes[0]:,}", xs[middle]: f"{edges[middle]:,}", _WIDTH: f"{sizes[-1]:,}"}
     bars = [
         f'<rect x="{xs[n]:.1f}" width="{xs[n + 1] - xs[n] - 1:.1f}" y="{_HEIGHT - height:.1f}" height="{height:.1f}" '
-        f'fill="{_colour(colour)}"><title>{edges[n]:,} to {edges[n + 1] - 1:,}: {totals[n]:,} documents</title></rect>'
-        for n, height in enumerate(np.where(totals > 0, np.maximum(heights, 2), 0))
+        f'fill="{_colour(colour)}"><title>{names[n]}: {totals[n]:,} documents</title></rect>'
+        for n, height in enumerate(np.where(totals > 0, np.maximum(totals / totals.max() * _HEIGHT, 2), 0))
     ]
-    middle = round(float(np.expm1(np.log1p(edges[[0, -1]]).mean())))
-    return _chart(bars, f"{sizes[0]:,}", f"{middle:,}", f"{sizes[-1]:,}")
+    return _chart(bars, labels)
 
 
 def stacked_shares(names: Sequence[str], steps: Ints, shares: Array) -> str:
@@ -85,7 +91,8 @@ def stacked_shares(names: Sequence[str], steps: Ints, shares: Array) -> str:
         points = " ".join(f"{x:.1f},{y:.1f}" for x, y in outline)
         areas.append(f'<polygon points="{points}" fill="{_colour(number)}"><title>{text(name)}</title></polygon>')
         keys.append(f'<span style="color:{_colour(number)}">■</span> <bdi>{text(name)}</bdi>')
-    return _chart(areas, "step 0", f"{steps[-1] // 2:,}", f"{steps[-1]:,}") + f"<p>{' &nbsp; '.join(keys)}</p>"
+    labels = {step / steps[-1] * _WIDTH: f"{step:,}" for step in (steps[-1] // 2, steps[-1])} | {0: "step 0"}
+    return _chart(areas, labels) + f"<p>{' &nbsp; '.join(keys)}</p>"
 
 
 def decoded(placement: Placement, batches: range, step: int | None) -> str:
@@ -119,10 +126,11 @@ def _spans(row: list[Run], hues: dict[tuple[str, int], int]) -> Iterable[str]:
         yield "</div>"
 
 
-def _chart(shapes: list[str], *labels: str) -> str:
+def _chart(shapes: list[str], labels: dict[float, str]) -> str:
+    anchors: dict[float, str] = {0: "start", _WIDTH: "end"}
     axis = [
-        f'<text x="{_WIDTH * place // 2}" y="{_HEIGHT + _MARGIN - 2}" text-anchor="{anchor}">{label}</text>'
-        for place, (anchor, label) in enumerate(zip(("start", "middle", "end"), labels, strict=True))
+        f'<text x="{x:.1f}" y="{_HEIGHT + _MARGIN - 2}" text-anchor="{anchors.get(x, "middle")}">{label}</text>'
+        for x, label in labels.items()
     ]
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT + _MARGIN + 4}" role="img">{"".join(shapes + axis)}</svg>'
 

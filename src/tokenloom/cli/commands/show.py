@@ -1,10 +1,12 @@
 """`tokenloom show`."""
 
+import warnings
 from typing import Annotated
 
 from typer import Option
 
 from tokenloom.cli.batching import takes_loader
+from tokenloom.errors import TokenloomWarning
 from tokenloom.loading.loader import Loader
 from tokenloom.report.console import print_json, print_step
 
@@ -17,6 +19,8 @@ def show(
     json: Annotated[bool, Option("--json", help="Print the spans as JSON.")] = False,
 ) -> None:
     """Print a step, decoded: its documents, their files and lines, and what is scored, unscored and padding."""
+    if step in loader._schedule.skip:
+        warnings.warn(f"Step {step} is in skip, so the run passes over it.", TokenloomWarning, stacklevel=1)
     if json:
         print_json(loader.explain(step, all_ranks=True))
     else:
