@@ -80,7 +80,8 @@ def open_loader(
     kind = layout_named("--layout", layout or ("Padded" if store.masked or store.two_sided else "Chunks"))
     length = _SHORT_ROW if length is None and kind is not LAYOUTS["Padded"] else length
     arguments = settings_for(kind, f"--layout {kind.__name__}", settings, corpus=corpus, length=length)
-    return Loader(kind(**arguments), **{"world_size": 1, "batch_size": None if sized else _FEW_ROWS} | given)
+    defaults: dict[str, Any] = {"world_size": 1, "batch_size": None if sized else _FEW_ROWS}
+    return Loader(kind(**arguments), **defaults | given)
 
 
 def takes_loader(command: Callable[..., None]) -> Callable[..., None]:
