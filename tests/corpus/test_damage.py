@@ -5,7 +5,7 @@ import pytest
 from reference import numpy_loader, random_documents, random_masks, stored_corpus
 
 import tokenloom as tl
-from tokenloom.corpus.digest import digest_json
+from tokenloom.corpus.manifest import sealed
 
 DOCUMENTS = random_documents(0, 5)
 
@@ -49,15 +49,22 @@ def places_in(value):
         yield from places_in(value[key])
 
 
+def lines_of(body):
+    head = orjson.dumps({key: body[key] for key in body if key not in ("shards", "preparation")})[1:-1]
+    shards = b",\n".join(map(orjson.dumps, body["shards"] if isinstance(body["shards"], list) else [body["shards"]]))
+    return b'%b,"shards":[\n%b\n],"preparation":%b}' % (head, shards, orjson.dumps(body["preparation"]))
+
+
 def test_a_manifest_with_a_right_checksum_and_wrong_values_raises_only_our_errors(tmp_path):
     stored_corpus(tmp_path, DOCUMENTS, random_masks(0, DOCUMENTS))
     body = orjson.loads((tmp_path / "manifest.json").read_bytes())
-    del body["checksum"]
+    for key in ("format", "version", "checksum"):
+        del body[key]
     refused = 0
     for container, key in list(places_in(body)):
         intact = container[key]
         for container[key] in (None, -1, 0, 3, 2**61, 1.5, True, "", "../x", "pairs", "vectors", [], {}, [[]]):
-            (tmp_path / "manifest.json").write_bytes(orjson.dumps(body | {"checksum": digest_json(body)}))
+            (tmp_path / "manifest.json").write_bytes(sealed(lines_of(body)))
             try:
                 corpus = tl.Corpus.open(tmp_path)
                 list(corpus), list(numpy_loader(tl.Padded(corpus), 5)), corpus.metadata
@@ -65,6 +72,8 @@ def test_a_manifest_with_a_right_checksum_and_wrong_values_raises_only_our_error
                 refused += 1
         container[key] = intact
     assert refused > 500
+    (tmp_path / "manifest.json").write_bytes(sealed(lines_of(body)))
+    assert len(tl.Corpus.open(tmp_path)) == len(DOCUMENTS)
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):

@@ -1,18 +1,16 @@
 """The place where a corpus's files are kept."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import xxhash
 
 from tokenloom.arrays import Array
-from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, Manifest, StoredFile
+from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, Manifest, ManifestFile, StoredFile
 from tokenloom.corpus.mapping import map_file
 from tokenloom.errors import ConfigError, CorruptCorpus
 
 REMEDY = "Restore the file from a copy, or run prepare again."
 _HASH_BLOCK = 1 << 20
-_FILES_CHECKED_AT_OPEN = 512  # The rest are checked when first read, so that opening stays instant.
 
 
 class Folder:
@@ -25,22 +23,21 @@ class Folder:
         self.location = str(self.root)
 
     def manifest(self) -> Manifest:
+        """The manifest, parsed whole."""
+        return self.manifest_file().whole()
+
+    def manifest_file(self) -> ManifestFile:
         """Read the manifest, or say why there is none."""
         path = self.root / MANIFEST
         if path.is_file():
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise CorruptCorpus(f"{path} is over {MAX_MANIFEST_BYTES:,} bytes, so it is no manifest. {REMEDY}")
-            return Manifest.from_bytes(path.read_bytes(), self.location)
+            return ManifestFile(path.read_bytes(), self.location)
         if (self.root / UNFINISHED).exists():
             raise CorruptCorpus(f"{self.root} is unfinished: prepare was stopped or is still running. Run it again.")
         if not self.root.exists():
             raise ConfigError(f"{self.root} does not exist. Give the folder that prepare wrote.")
         raise CorruptCorpus(f"{self.root} is not a corpus: it has no {MANIFEST}. Give the folder that prepare wrote.")
-
-    def spot_check(self, files: Sequence[StoredFile]) -> None:
-        """See that some of the files are there, at their full size."""
-        for file in files[:: len(files) // _FILES_CHECKED_AT_OPEN + 1]:
-            self.path(file)
 
     def path(self, file: StoredFile) -> Path:
         """Where the file can be read. It is there, at its full size."""

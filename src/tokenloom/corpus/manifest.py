@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
+import xxhash
 
-from tokenloom.corpus.digest import RunDigest, digest_json
+from tokenloom.corpus.digest import RunDigest
 from tokenloom.documents import Contents
 from tokenloom.errors import CorruptCorpus
 
@@ -19,6 +22,9 @@ FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
 NPY_HEADER_BYTES = 128
 
+_SEAL = b'{"format":"tokenloom","version":%d,"checksum":"%b",\n'
+_BODY = b'%b,"shards":[\n%b\n],"preparation":%b}'
+_COUNTED = ("skipped", "notes")
 _STORED_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?", re.ASCII)
 _DTYPES = {
     "tokens": ("uint16", "uint32"),
@@ -70,8 +76,44 @@ class ShardEntry:
         if entry.columns["offsets"].size != NPY_HEADER_BYTES + 8 * (entry.documents + 1):
             raise ValueError("a shard's offsets do not match its number of documents")
         if entry.columns["values"].size < NPY_HEADER_BYTES + 2 * entry.tokens:
-            raise ValueError("a shard's values do not match its number of tokens")
+            raise ValueError("a shard's values are too few for its tokens")
         return entry
+
+
+class Outline(NamedTuple):
+    """What a loader must know of all shards before it opens one."""
+
+    documents: list[int]
+    tokens: list[int]
+    value_bytes: list[int]
+    terminated: bool
+    masked: bool
+    two_sided: bool
+
+    @staticmethod
+    def of(shards: list[ShardEntry]) -> Outline:
+        """The outline of some shards."""
+        return Outline(
+            [shard.documents for shard in shards],
+            [shard.tokens for shard in shards],
+            [shard.columns["values"].size for shard in shards],
+            all(shard.terminated for shard in shards),
+            any("scored" in shard.columns for shard in shards),
+            any("boundaries" in shard.columns for shard in shards),
+        )
+
+    @staticmethod
+    def from_json(data: Any, shards: int) -> Outline:
+        """The outline that a manifest with so many shards states."""
+        outline = Outline(**data)
+        for counts in outline[:3]:
+            if len(counts) != shards or set(map(type, counts)) != {int} or min(counts) < 0 or sum(counts) >= 1 << 62:
+                raise ValueError("its outline does not count its shards")
+        for flag in outline[3:]:
+            _typed(flag, bool)
+        if any(size < 2 * tokens for size, tokens in zip(outline.value_bytes, outline.tokens, strict=True)):
+            raise ValueError("a shard's values do not match its number of tokens")
+        return outline
 
 
 @dataclass(frozen=True)
@@ -95,60 +137,79 @@ class Manifest:
         return [*self.tokenizer_files, *(file for shard in self.shards for file in shard.columns.values())]
 
     def to_bytes(self) -> bytes:
-        """The manifest as it is stored."""
-        body = {
-            "format": "tokenloom",
-            "version": FORMAT_VERSION,
+        """The manifest as it is stored: JSON with a line for each shard, so that a reader parses only those it uses."""
+        head = {
             "fingerprint": self.fingerprint,
             "contents": asdict(self.contents),
             "tokenizer": {"name": self.tokenizer_name, "files": [list(file) for file in self.tokenizer_files]},
             "skipped": self.skipped,
             "notes": self.notes,
-            "shards": [shard.to_json() for shard in self.shards],
-            "preparation": self.preparation,
+            "outline": Outline.of(self.shards)._asdict(),
         }
-        return orjson.dumps({**body, "checksum": digest_json(body)})
+        shards = b",\n".join(orjson.dumps(shard.to_json()) for shard in self.shards)
+        return sealed(_BODY % (orjson.dumps(head)[1:-1], shards, orjson.dumps(self.preparation)))
 
-    @staticmethod
-    def from_bytes(data: bytes, location: str) -> Manifest:
-        """Parse and check a stored manifest. `location` names the corpus in errors."""
+
+def sealed(body: bytes) -> bytes:
+    """A manifest, from all its lines but the first."""
+    return _SEAL % (FORMAT_VERSION, xxhash.xxh3_128_hexdigest(body).encode()) + body
+
+
+class ManifestFile:
+    """A stored manifest whose checksum is right. A shard's line is parsed when it is asked for."""
+
+    def __init__(self, data: bytes, location: str) -> None:
+        self._location = location
+        with self._parsing():
+            start = data.find(b"\n") + 1
+            digest = xxhash.xxh3_128_hexdigest(memoryview(data)[start:]).encode()
+            if data[:start] != _SEAL % (FORMAT_VERSION, digest):
+                self._refuse(data)
+            _, first, *self._lines, self._last = data.split(b"\n")
+            head = orjson.loads(b"{%b]}" % first)
+            self.contents, self.fingerprint = _contents(head["contents"]), _typed(head["fingerprint"], str)
+            self.outline = Outline.from_json(head["outline"], len(self._lines))
+            name, self.tokenizer_files = head["tokenizer"]["name"], list(map(_stored_file, head["tokenizer"]["files"]))
+            self._tokenizer_name = None if name is None else _typed(name, str)
+            self.skipped, self.notes = ({key: _count(n) for key, n in head[name].items()} for name in _COUNTED)
+
+    def shard(self, number: int) -> ShardEntry:
+        """One shard's entry."""
+        with self._parsing():
+            entry = ShardEntry.from_json(orjson.loads(self._lines[number].removesuffix(b",")))
+            if (entry.documents, entry.tokens) != (self.outline.documents[number], self.outline.tokens[number]):
+                raise ValueError("a shard differs from the outline")
+            if self.contents.kind == "pairs" and "boundaries" not in entry.columns:
+                raise ValueError("a shard of pairs lacks its boundaries")
+            return entry
+
+    def whole(self) -> Manifest:
+        """All of it, parsed."""
+        shards = list(map(self.shard, range(len(self._lines))))
+        with self._parsing():
+            preparation = _typed(orjson.loads(b"{" + self._last.removeprefix(b"],"))["preparation"], dict)
+        tokenizer = self._tokenizer_name, self.tokenizer_files
+        return Manifest(self.contents, self.fingerprint, shards, *tokenizer, self.skipped, self.notes, preparation)
+
+    def _refuse(self, data: bytes) -> None:
+        stated = re.match(rb'\s*{\s*"format":\s*"tokenloom",\s*"version":\s*(\d{1,9})', data)
+        if stated and int(stated[1]) > FORMAT_VERSION:
+            raise CorruptCorpus(
+                f"{self._location}/{MANIFEST} has format version {int(stated[1])}, and this tokenloom reads version "
+                f"{FORMAT_VERSION}. Upgrade tokenloom."
+            )
+        raise ValueError("its checksum does not match" if stated else "it does not begin as a manifest does")
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
         try:
-            return _parse(orjson.loads(data), location)
+            yield
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CorruptCorpus(
-                f"{location}/{MANIFEST} is damaged or is not tokenloom's ({cause}). "
+                f"{self._location}/{MANIFEST} is damaged or is not tokenloom's ({cause}). "
                 "Restore it from a copy, or prepare the corpus again in a new folder."
             ) from None
-
-
-def _parse(body: Any, location: str) -> Manifest:
-    if body["format"] != "tokenloom":
-        raise ValueError("it names another format")
-    if body["version"] != FORMAT_VERSION:
-        raise CorruptCorpus(
-            f"{location}/{MANIFEST} has format version {body['version']!r}, and this tokenloom reads version "
-            f"{FORMAT_VERSION}. Upgrade tokenloom."
-        )
-    if body.pop("checksum") != digest_json(body):
-        raise ValueError("its checksum does not match")
-    shards = [ShardEntry.from_json(shard) for shard in body["shards"]]
-    _count(sum(shard.tokens + shard.documents for shard in shards))
-    contents, name = _contents(body["contents"]), body["tokenizer"]["name"]
-    if contents.kind == "pairs" and not all("boundaries" in shard.columns for shard in shards):
-        raise ValueError("a shard of pairs lacks its boundaries")
-    if not shards:
-        raise ValueError("it lists no shards")
-    return Manifest(
-        contents,
-        _typed(body["fingerprint"], str),
-        shards,
-        None if name is None else _typed(name, str),
-        [_stored_file(file) for file in body["tokenizer"]["files"]],
-        {reason: _count(count) for reason, count in body["skipped"].items()},
-        {reason: _count(count) for reason, count in body["notes"].items()},
-        _typed(body["preparation"], dict),
-    )
 
 
 def _contents(data: Any) -> Contents:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import xxhash
 from tokenloom.arrays import Array
 from tokenloom.corpus.file_cache import SIZE_VARIABLE, FileCache
 from tokenloom.corpus.folder import REMEDY, Folder
-from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, Manifest, StoredFile
+from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, ManifestFile, StoredFile
 from tokenloom.corpus.mapping import map_file
 from tokenloom.corpus.transfer import Transfer, WrongBytes
 from tokenloom.errors import ConfigError, CorruptCorpus
@@ -39,7 +39,7 @@ class RemoteFolder(Folder):
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFolder, (self._url,)
 
-    def manifest(self) -> Manifest:
+    def manifest_file(self) -> ManifestFile:
         if (data := self._read_small(MANIFEST)) is None:
             if self._read_small(UNFINISHED) is not None:
                 raise CorruptCorpus(
@@ -50,10 +50,7 @@ class RemoteFolder(Folder):
             raise CorruptCorpus(
                 f"{self.location}/{MANIFEST} is over {MAX_MANIFEST_BYTES:,} bytes, so it is no manifest."
             )
-        return Manifest.from_bytes(data, self.location)
-
-    def spot_check(self, files: Sequence[StoredFile]) -> None:
-        """Nothing: each file is checked in full when it arrives."""
+        return ManifestFile(data, self.location)
 
     def path(self, file: StoredFile, stop: Event | None = None) -> Path:
         """The file's copy, fetched if need be. Another process may evict it at any time."""

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_OPEN_COLUMNS = 16_384  # A quarter of Linux's default limit on a process's maps.
 
+_NARROW = np.dtype("uint16")
 _T = TypeVar("_T")
 _open_columns: deque[tuple[weakref.ref[Shard], str]] = deque()
 _remote_maps: dict[tuple[weakref.ref[Shard], str], tuple[Path, int]] = {}
@@ -118,6 +119,11 @@ class MemoryShard(Shard):
         return self._table
 
 
+def stored_dtype(contents: Contents, tokens: int, file_size: int) -> np.dtype[Any]:
+    """The type of a shard's values. Ids that came already tokenized are as narrow as each shard's own allow."""
+    return _NARROW if not contents.width and file_size == NPY_HEADER_BYTES + 2 * tokens else contents.array_dtype
+
+
 class StoredShard(Shard):
     """A shard in tokenloom's format."""
 
@@ -125,9 +131,7 @@ class StoredShard(Shard):
         self.num_documents, self.num_tokens, self.terminated = entry.documents, entry.tokens, entry.terminated
         self.masked, self.two_sided = "scored" in entry.columns, "boundaries" in entry.columns
         self._folder, self._files, self._width = folder, entry.columns, contents.width
-        # Ids that came already tokenized are stored as narrowly as each shard's own allow.
-        narrow = not contents.width and entry.columns["values"].size == NPY_HEADER_BYTES + 2 * entry.tokens
-        self.dtype = np.dtype("uint16") if narrow else contents.array_dtype
+        self.dtype = stored_dtype(contents, entry.tokens, entry.columns["values"].size)
 
     def load(self, column: str) -> Array:
         """Map the column's file."""

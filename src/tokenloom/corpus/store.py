@@ -12,8 +12,8 @@ import numpy as np
 from tokenloom.arrays import Cut, Ints, cut_ranges, expand, groups, interval_at, offsets_of
 from tokenloom.corpus.digest import digest_documents, digest_json, fingerprint_of
 from tokenloom.corpus.folder import Folder
-from tokenloom.corpus.manifest import Manifest
-from tokenloom.corpus.shard import MemoryShard, RemoteShard, Shard, StoredShard, fetch_columns
+from tokenloom.corpus.manifest import ManifestFile
+from tokenloom.corpus.shard import MemoryShard, RemoteShard, Shard, StoredShard, fetch_columns, stored_dtype
 from tokenloom.documents import Contents, Documents, join_tables
 from tokenloom.errors import ConfigError, CorruptCorpus
 from tokenloom.tokenizing.protocol import Tokenizer
@@ -22,6 +22,24 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _SHARDS_FETCHED_AT_ONCE = 64
+_SHARDS_CHECKED = 64  # On opening. The rest are checked when first read, so that opening stays instant.
+
+
+class _StoredShards(Sequence[Shard]):
+    """A stored corpus's shards, each made when it is first used."""
+
+    def __init__(self, folder: Folder, manifest: ManifestFile) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._made: list[Shard | None] = [None] * len(manifest.outline.tokens)
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def __getitem__(self, number: Any) -> Any:
+        if self._made[number] is None:
+            kind = RemoteShard if self._folder.remote else StoredShard
+            self._made[number] = kind(self._folder, self._manifest.shard(number), self._manifest.contents)
+        return self._made[number]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +59,10 @@ class Store:
     @staticmethod
     def open(folder: Folder) -> Store:
         """The corpus in `folder`."""
-        manifest = folder.manifest()
-        folder.spot_check(manifest.files())
-        shard_type = RemoteShard if folder.remote else StoredShard
-        return Store(
-            [shard_type(folder, entry, manifest.contents) for entry in manifest.shards],
+        manifest = folder.manifest_file()
+        outline, contents = manifest.outline, manifest.contents
+        store = Store(
+            _StoredShards(folder, manifest),
             manifest.contents,
             manifest.fingerprint,
             partial(_restore_tokenizer, folder, manifest) if manifest.tokenizer_files else None,
@@ -54,6 +71,21 @@ class Store:
             manifest.notes,
             partial(Store.open, folder),
         )
+        # The outline answers what would otherwise be asked of every shard.
+        vars(store).update(
+            first_documents=offsets_of(outline.documents),
+            first_tokens=offsets_of(outline.tokens),
+            masked=outline.masked,
+            terminated=outline.terminated,
+            two_sided=outline.two_sided,
+            remote_sizes=outline.value_bytes if folder.remote else [0] * len(store.shards),
+            dtypes={stored_dtype(contents, *sizes) for sizes in zip(outline.tokens, outline.value_bytes, strict=True)},
+        )
+        # A remote file is checked in full when it arrives.
+        for number in () if folder.remote else range(0, len(store.shards), len(store.shards) // _SHARDS_CHECKED + 1):
+            for file in [*manifest.shard(number).columns.values(), *manifest.tokenizer_files * (number == 0)]:
+                folder.path(file)
+        return store
 
     @staticmethod
     def of(documents: Documents, contents: Contents) -> Store:
@@ -99,9 +131,14 @@ class Store:
         return any(shard.masked for shard in self.shards)
 
     @cached_property
+    def remote_sizes(self) -> list[int]:
+        """The bytes of each shard's values, if they must be fetched."""
+        return [shard.remote_bytes for shard in self.shards]
+
+    @cached_property
     def remote(self) -> bool:
         """Whether some shards must be fetched."""
-        return any(shard.remote_bytes for shard in self.shards)
+        return any(self.remote_sizes)
 
     @cached_property
     def terminated(self) -> bool:
@@ -230,7 +267,7 @@ def _difference(one: Contents, other: Contents) -> str | None:
     return None
 
 
-def _restore_tokenizer(folder: Folder, manifest: Manifest) -> Tokenizer:
+def _restore_tokenizer(folder: Folder, manifest: ManifestFile) -> Tokenizer:
     from tokenloom.tokenizing import restore_tokenizer
 
     return restore_tokenizer({file.name.rpartition("/")[2]: folder.read(file) for file in manifest.tokenizer_files})

@@ -46,7 +46,7 @@ class Transfer:
         path = f"{folder.rstrip('/')}/{name}{root[len(folder) :]}"
         if not store.async_impl:
             return bytes(store.cat_file(path, start=start, end=end))
-        seconds = _patience() / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
+        seconds = patience_seconds() / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
         deadline = time.monotonic() + seconds
         # The blocking call could not be interrupted, and leaving a loop would wait for it.
         request = asyncio.run_coroutine_threadsafe(store._cat_file(path, start=start, end=end), store.loop)
@@ -62,7 +62,7 @@ class Transfer:
 
     def persist(self, name: str, attempt: Callable[[], _T], stop: Event) -> _T:
         """Repeat `attempt` until it works, or is known not to."""
-        started, wrong, patience = time.monotonic(), 0, _patience()
+        started, wrong, patience = time.monotonic(), 0, patience_seconds()
         for number in count(1):
             try:
                 return attempt()
@@ -100,7 +100,8 @@ def _is_refusal(error: Any) -> bool:
     return unsigned or isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
 
 
-def _patience() -> float:
+def patience_seconds() -> float:
+    """How long a failing request is repeated."""
     text = os.environ.get(PATIENCE_VARIABLE) or _DEFAULT_PATIENCE
     try:
         seconds = float(text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from tokenloom.loading.placement import Placement
 
 IGNORE = -100
 _SHORT_RUN = 64  # Up to here, setting cells through one index array beats a slice for each run.
+_PIECES_A_SHARD = 512  # From here on, copying all pieces of one length together beats a slice for each.
 
 
 class Fill:
@@ -72,8 +74,10 @@ class Gather:
         for number, index in groups(source):
             view = placement.sources[number].view
             pieces = view.cut_at_shards(start[index], length[index])
-            columns.append((pieces.part + len(shards), cell[index][pieces.owner] + pieces.skip, *pieces[3:]))
-            shards += view.store.shards
+            used = np.bincount(pieces.part) > 0
+            own = (used.cumsum() + len(shards) - 1)[pieces.part]
+            columns.append((own, cell[index][pieces.owner] + pieces.skip, *pieces[3:]))
+            shards += map(view.store.shards.__getitem__, np.flatnonzero(used).tolist())
             dtypes |= view.store.dtypes
         shard, cell, start, length = map(np.concatenate, zip(*columns, strict=True))
         if len(gap_cells) or len(columns) > 2:
@@ -87,13 +91,52 @@ class Gather:
             pad = np.full(gap_lengths.max(initial=0), contents.padding, self._dtype)
         shards[0] = _Pad(pad.data)
         self._width, self._alike = contents.width, dtypes <= {self._dtype}
-        # Three lists rather than one of tuples, which would set off the garbage collector.
-        self.shards = [shards[number] for number in shard.tolist()]
-        self.starts, self.stops = start.tolist(), (start + length).tolist()
+        self._shards, self._shard, self._cell, self.start, self._length = shards, shard, cell, start, length
         self.first_pieces = cell.searchsorted(placement.first_cells).tolist()
+        self._first_cells = placement.first_cells.tolist()
+        self.at_once = (
+            not contents.width
+            and self._alike
+            and self._first_cells[-1] <= _SHORT_RUN * len(cell)
+            and len(cell) >= _PIECES_A_SHARD * len(shards)
+        )
+        """Whether the first read takes all batches' cells, which is faster for many short pieces."""
+
+    # Three lists rather than one of tuples, which would set off the garbage collector.
+    @cached_property
+    def shards(self) -> list[Any]:
+        """The shard of each piece."""
+        return [self._shards[number] for number in self._shard.tolist()]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each piece starts in its shard."""
+        return self.start.tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def stops(self) -> list[int]:
+        """Where each piece ends in its shard."""
+        return (self.start + self._length).tolist()  # type: ignore[no-any-return]
+
+    def shard_of(self, piece: int) -> Any:
+        """The shard of one piece."""
+        return self._shards[self._shard[piece]]
+
+    @cached_property
+    def _all_cells(self) -> Array:
+        cells = np.empty(self._first_cells[-1], self._dtype)
+        for number, index in groups(self._shard):
+            values = np.asarray(self._shards[number].values)
+            cell, start, length = self._cell[index], self.start[index], self._length[index]
+            # Pieces of one length are rows of a sliding window, on both sides.
+            for size, same in groups(length):
+                _windows(cells, size)[cell[same]] = _windows(values, size)[start[same]]
+        return cells
 
     def read(self, index: int) -> Array:
         """One batch's cells: int64 ids, or vectors."""
+        if self.at_once:
+            return self._all_cells[self._first_cells[index] : self._first_cells[index + 1]].astype(np.int64)
         low, high = self.first_pieces[index], self.first_pieces[index + 1]
         pieces = zip(self.shards[low:high], self.starts[low:high], self.stops[low:high])  # noqa: B905 (hot path)
         parts = [shard.values[start:stop] for shard, start, stop in pieces]
@@ -102,6 +145,11 @@ class Gather:
         if self._alike:
             return np.frombuffer(b"".join(parts), self._dtype).astype(np.int64)
         return np.concatenate(parts, dtype=np.int64)
+
+
+def _windows(values: Array, size: int) -> Array:
+    """Every run of `size` values as one opaque item, so that indexing copies runs whole."""
+    return np.ndarray(len(values) - size + 1, f"V{size * values.itemsize}", values, strides=values.strides)
 
 
 class _Runs:

@@ -14,6 +14,7 @@ from tokenloom.checks import require_int
 from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.facts import Facts
 from tokenloom.layouts.chunks import Chunks
+from tokenloom.layouts.draws import ENDLESS
 from tokenloom.layouts.lanes import Lanes
 from tokenloom.layouts.layout import Layout, RowLayout
 from tokenloom.layouts.mix import Mix
@@ -45,7 +46,7 @@ def make_ledger(layout: Layout, schedule: Schedule, epoch: int, steps: int | Non
     def drawn(start: Cursor, stop: Cursor) -> dict[str, float]:
         """Each source's passes between two positions."""
         if not isinstance(layout, Mix):
-            return {MAIN: stop.epoch - start.epoch + stop.units / max(plan.size(stop.epoch), 1)}
+            return {MAIN: stop.epoch - start.epoch + (stop.units and stop.units / plan.size(stop.epoch))}
         with warnings.catch_warnings(action="ignore", category=TokenloomWarning):
             before, after = (plan.consumed(cursor.epoch, cursor.units, None) for cursor in (start, stop))
         return {name: (after[name] - before[name]) / own._table.num_rows for name, own in layouts.items()}
@@ -75,7 +76,12 @@ def make_ledger(layout: Layout, schedule: Schedule, epoch: int, steps: int | Non
 
 def _count_pass(layouts: dict[str, Any], schedule: Schedule, epoch: int, endless: bool) -> tuple[Counts, Counts]:
     """What a pass delivers, and the tokens that it drops."""
-    plan, by_layout = schedule.plan, schedule.plan.dropped(epoch)
+    plan = schedule.plan
+    # Rows of one width can be counted in stored order, which is several times faster than as they are dealt.
+    in_stored_order = plan.form.width and all(isinstance(layout, RowLayout) for layout in layouts.values())
+    # This comes first, since a plan that must go through an epoch to know its length then does so only once.
+    counts = _count_tables(layouts, plan) if endless or in_stored_order else _count_batches(schedule, epoch, ENDLESS)
+    by_layout = plan.dropped(epoch)
     dropped = {name: Counter(by_layout.get(name, {})) for name in layouts}
     left_out: Counts = {name: Counter() for name in layouts}
     for reason, deal in () if endless else _left_out(schedule, epoch):
@@ -83,20 +89,16 @@ def _count_pass(layouts: dict[str, Any], schedule: Schedule, epoch: int, endless
         for number, index in groups(deal.spans.source):
             source = deal.sources[number]
             dropped[source.name][reason] += _own_tokens(deal.spans.take(index), source, layouts[source.name], plan)
-    # Rows of one width can be counted in stored order, which is several times faster than as they are dealt.
-    if plan.form.width and all(isinstance(layout, RowLayout) for layout in layouts.values()):
-        counts = {name: own - left_out[name] for name, own in _count_tables(layouts, plan).items()}
+    if in_stored_order:
+        counts = {name: own - left_out[name] for name, own in counts.items()}
         for own in counts.values():
-            own["cells"] = own["rows"] * plan.form.width
-        return counts, dropped
-    if not endless:
-        return _count_batches(schedule, epoch, schedule.steps(epoch)), dropped
-    counts = _count_tables(layouts, plan)
-    rows = sum(own["rows"] for own in counts.values())
-    batches = _count_batches(schedule, epoch, ceil_div(rows, schedule.step_units(epoch)))
-    for name, own in counts.items():
-        padding = batches[name]["cells"] - batches[name]["positions"]
-        own["cells"] = own["positions"] + padding * own["rows"] // max(batches[name]["rows"], 1)
+            own["cells"] = own["rows"] * (plan.form.width or 0)
+    elif endless:
+        rows = sum(own["rows"] for own in counts.values())
+        batches = _count_batches(schedule, epoch, ceil_div(rows, schedule.step_units(epoch)))
+        for name, own in counts.items():
+            padding = batches[name]["cells"] - batches[name]["positions"]
+            own["cells"] = own["positions"] + padding * own["rows"] // max(batches[name]["rows"], 1)
     return counts, dropped
 
 

@@ -66,7 +66,7 @@ def warn_of_thrashing(layout: Layout, shuffle: bool | str | None) -> None:
 
 
 def _bytes_in_use(layout: Layout, view: View, shuffle: bool | str | None) -> int:
-    sizes = [shard.remote_bytes for shard in view.store.shards]
+    sizes = view.store.remote_sizes
     # A selection may lie anywhere in its store.
     sizes = sizes[: view.store.first_tokens.searchsorted(view.num_tokens) or 1] if isinstance(view, Prefix) else sizes
     total = sum(sizes)

@@ -40,7 +40,7 @@ def fill_of(placement: Placement) -> Fill:
 def read_ahead(blocks: Iterator[Block], plan: Plan) -> Iterator[Block]:
     """The same blocks, with fills that ask ahead."""
     if stores := {source.view.store for source in plan.sources if source.view.store.remote}:
-        total = sum(shard.remote_bytes for store in stores for shard in store.shards)
+        total = sum(sum(store.remote_sizes) for store in stores)
         blocks = _fetched(blocks, total, plan_ahead=plan.stream_tokens is None)
     return _advised(blocks) if plan.sources else blocks
 
@@ -50,6 +50,8 @@ class _Prepared(Fill):
 
     def __init__(self, fill: Fill, prepare: Callable[[int], None]) -> None:
         self.inputs, self.targets, self._fill, self._prepare = fill.inputs, fill.targets, fill, prepare
+        for pieces in filter(None, (fill.inputs, fill.targets)):
+            pieces.at_once = False  # Later batches' data may not have arrived.
 
     def arrays(self, index: int) -> dict[str, Array]:
         self._prepare(index)
@@ -61,9 +63,9 @@ def _advised(blocks: Iterator[Block]) -> Iterator[Block]:
     before = disk_reads()
     for block in blocks:
         pieces = block.fill.inputs
-        for piece in range(0, len(pieces.starts), len(pieces.starts) // _PIECES_SAMPLED + 1):
-            if not isinstance(shard := pieces.shards[piece], RemoteShard):
-                shard.values[pieces.starts[piece] : pieces.starts[piece] + 1].tobytes()
+        for piece in range(0, len(pieces.start), len(pieces.start) // _PIECES_SAMPLED + 1):
+            if not isinstance(shard := pieces.shard_of(piece), RemoteShard):
+                shard.values[pieces.start[piece] : pieces.start[piece] + 1].tobytes()
                 if disk_reads() != before:
                     break
         if before != (before := disk_reads()):

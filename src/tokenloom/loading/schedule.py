@@ -123,7 +123,7 @@ class Schedule:
     def _weigh(self, block: Block) -> float:
         """How a block compares with the largest that is worth planning at once."""
         cells = int(block.placement.first_cells[-1])
-        load = max(len(block.fill.inputs.starts) / _BLOCK_PIECES, cells / _BLOCK_CELLS, 1 / _BLOCK_GROWTH)
+        load = max(block.fill.inputs.first_pieces[-1] / _BLOCK_PIECES, cells / _BLOCK_CELLS, 1 / _BLOCK_GROWTH)
         if not self.plan.stream_tokens:
             return load
         buffers = len(block.placement.sources) - len(self.plan.sources)

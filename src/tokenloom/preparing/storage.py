@@ -7,7 +7,7 @@ from threading import Event
 from typing import Any
 
 from tokenloom.corpus.fetching import fetch_together
-from tokenloom.corpus.transfer import PATIENCE_VARIABLE, Transfer, _patience
+from tokenloom.corpus.transfer import PATIENCE_VARIABLE, Transfer, patience_seconds
 from tokenloom.errors import ConfigError, TokenloomError
 from tokenloom.sources.files import is_url, is_web, store_of
 
@@ -73,7 +73,7 @@ class Storage(Transfer):
         return f"{self._store[1].rstrip('/')}/{name}".rstrip("/")
 
     def _request(self, method: str, name: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
-        store, seconds = self._store[0], _patience() / 4 * (1 + size / _BYTES_A_TIME_LIMIT)
+        store, seconds = self._store[0], patience_seconds() / 4 * (1 + size / _BYTES_A_TIME_LIMIT)
 
         def attempt() -> Any:
             store.invalidate_cache()
