@@ -31,5 +31,9 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist loadfile
 	PYTHONPATH=$(TOKENIZERS_1) $(BIN)/pytest --quiet tests/tokenizing
 
-bench: setup
+.venv-peers/complete: benchmarks/peers.sh
+	bash benchmarks/peers.sh
+	touch $@
+
+bench: setup .venv-peers/complete
 	@for name in $(BENCH); do $(BIN)/python benchmarks/bench_$$name.py || exit; done

@@ -1,8 +1,10 @@
 """Checks of settings, so that every class refuses a bad value in the same words."""
 
 from collections.abc import Collection
+from dataclasses import fields
 from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import Any
 
 from tokenloom.errors import ConfigError
 
@@ -39,3 +41,14 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> str:
     nearest = get_close_matches(str(value), list(choices), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ConfigError(f"{name}={value!r} is unknown; choose from {', '.join(map(repr, choices))}.{hint}")
+
+
+def chosen_settings(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields that are not at their defaults. States hold these, so that a new field spoils none."""
+    chosen = {}
+    for field in fields(instance):
+        value = getattr(instance, field.name)
+        value = value.item() if isinstance(value, Real) and hasattr(value, "item") else value
+        if type(value) is not type(field.default) or value != field.default:
+            chosen[field.name] = value
+    return chosen

@@ -24,6 +24,7 @@ def test_info_gives_the_figures(cli, folder):
         corpus.fingerprint,
     )
     assert [figures["lengths"][name] for name in ("shortest", "median", "longest")] == sorted(corpus.lengths)
+    assert figures["tokenizer"] == "bytes"
     assert re.search(r"documents +3\n", cli("info", folder).stdout)
 
 

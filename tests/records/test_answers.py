@@ -236,3 +236,8 @@ def test_the_command_prepares_chats_on_several_workers(cli, tmp_path):
     assert "template_left_out_reasoning 40" in done.stdout
     assert done.stderr.count("leaves out") == 1
     assert scored(tl.Corpus.open(tmp_path / "out"), 39) == [f"a39{END}"]
+
+
+def test_a_missing_value_of_pandas_is_not_trained_on_as_a_word(prepare):
+    with pytest.raises(tl.InputError, match="'a' is NaN"):
+        prepare([{"q": "x", "a": float("nan")}], tl.Completion("q", "a"))

@@ -170,7 +170,7 @@ class ManifestFile:
             self.contents, self.fingerprint = _contents(head["contents"]), _typed(head["fingerprint"], str)
             self.outline = Outline.from_json(head["outline"], len(self._lines))
             name, self.tokenizer_files = head["tokenizer"]["name"], list(map(_stored_file, head["tokenizer"]["files"]))
-            self._tokenizer_name = None if name is None else _typed(name, str)
+            self.tokenizer_name = None if name is None else _typed(name, str)
             self.skipped, self.notes = ({key: _count(n) for key, n in head[name].items()} for name in _COUNTED)
 
     def shard(self, number: int) -> ShardEntry:
@@ -188,7 +188,7 @@ class ManifestFile:
         shards = list(map(self.shard, range(len(self._lines))))
         with self._parsing():
             preparation = _typed(orjson.loads(b"{" + self._last.removeprefix(b"],"))["preparation"], dict)
-        tokenizer = self._tokenizer_name, self.tokenizer_files
+        tokenizer = self.tokenizer_name, self.tokenizer_files
         return Manifest(self.contents, self.fingerprint, shards, *tokenizer, self.skipped, self.notes, preparation)
 
     def _refuse(self, data: bytes) -> None:

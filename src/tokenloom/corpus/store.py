@@ -270,7 +270,10 @@ def _difference(one: Contents, other: Contents) -> str | None:
 def _restore_tokenizer(folder: Folder, manifest: ManifestFile) -> Tokenizer:
     from tokenloom.tokenizing import restore_tokenizer
 
-    return restore_tokenizer({file.name.rpartition("/")[2]: folder.read(file) for file in manifest.tokenizer_files})
+    files = {file.name.rpartition("/")[2]: folder.read(file) for file in manifest.tokenizer_files}
+    tokenizer = restore_tokenizer(files)
+    tokenizer.name = manifest.tokenizer_name or tokenizer.name
+    return tokenizer
 
 
 def _reopen(reopen: Callable[[], Store], fingerprint: str) -> Store:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenloom.arrays import Ints
+from tokenloom.checks import chosen_settings
 from tokenloom.corpus.corpus import Corpus
 from tokenloom.corpus.view import View
 from tokenloom.documents import Contents
@@ -35,9 +36,7 @@ class Layout:
 
     def _settings(self) -> dict[str, Any]:
         """Everything that decides the rows, as JSON-ready values. A state must match them."""
-        settings = {
-            name: value.item() if hasattr(value, "item") else value for name, value in self.__getstate__().items()
-        }
+        settings = chosen_settings(self)
         corpus = settings.pop("corpus")
         if isinstance(corpus, Corpus):
             return {"layout": type(self).__name__, "corpus": corpus.fingerprint, **settings}

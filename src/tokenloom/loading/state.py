@@ -73,8 +73,12 @@ def _count(value: Any) -> int:
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
     differences = [
-        f"{key} was {saved.get(key)!r:.80} and is {current.get(key)!r}"
+        f"{key} was {_spelled(saved, key)} and is {_spelled(current, key)}"
         for key in {**saved, **current}
         if saved.get(key) != current.get(key)
     ]
     return "; ".join(differences[:_MOST_DIFFERENCES_SHOWN]) or "its fingerprint was altered"
+
+
+def _spelled(settings: dict[str, Any], key: str) -> str:
+    return f"{settings[key]!r:.80}" if key in settings else "not set"

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from functools import cached_property
 from typing import Any
 
-from tokenloom.checks import require_flags, require_int
+from tokenloom.checks import chosen_settings, require_flags, require_int
 from tokenloom.corpus.digest import digest_json
 from tokenloom.documents import Contents
 from tokenloom.errors import ConfigError, StateMismatch
 from tokenloom.preparing.encoder import Encoder, Transform
+from tokenloom.preparing.identity import identity_of
 from tokenloom.preparing.stream_inputs import Files, Position, Records, Share, open_inputs
 from tokenloom.preparing.stream_pass import Pass, Skips
 from tokenloom.records.protocol import Record
@@ -113,10 +113,9 @@ class Stream:
     def _fingerprint(self) -> str:
         # A transform is judged by what it gives when a buffer is replayed, since its variables change as it runs. A
         # run that stopped at a bad record may go on with on_error="skip".
-        encoder = copy(self._encoder)
-        encoder.transform, encoder.on_error, encoder.columns = None, "raise", {}
-        encoding = encoder.digest() or [type(encoder.record).__name__, vars(self._contents)]
-        return digest_json([self._inputs.digest(), encoding])
+        record, tokenizer = self._encoder.record, self._encoder.tokenizer
+        encoding = [type(record).__name__, identity_of(chosen_settings(record)), tokenizer and tokenizer.fingerprint]
+        return digest_json([self._inputs.digest(), encoding, self._contents.eos_id, self._contents.pad_id])
 
     def _settings(self) -> dict[str, Any]:
         """What decides the rows, beside the fingerprint."""

@@ -1,12 +1,13 @@
 """Reads several fields of each record, and fills them into texts such as "Question: {question}"."""
 
+import math
 from collections.abc import Iterable
 from string import Formatter
 from typing import Any
 
 from tokenloom.errors import ConfigError
 from tokenloom.records.lookup import MISSING, as_text, require_name, required, values_of
-from tokenloom.records.protocol import Tally
+from tokenloom.records.protocol import BadRecord, Tally
 from tokenloom.sources import RecordBatch
 
 Values = dict[str, Any]
@@ -57,4 +58,6 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _text(name: str, value: Any) -> str:
+    if isinstance(value, float) and math.isnan(value):  # This is how pandas spells a missing value.
+        raise BadRecord("null_field", f"The field {name!r} is NaN. Give it a value.")
     return str(value) if type(value) in (int, float) else as_text(name, value)

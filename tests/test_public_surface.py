@@ -1,0 +1,62 @@
+"""Pins the public names, arguments and flags. A line of the list may be added, but never changed or removed.
+
+After adding to the surface on purpose, run this file to write the list again.
+"""
+
+import dataclasses
+import inspect
+import pkgutil
+from importlib import import_module
+from pathlib import Path
+
+import typer
+
+from tokenloom.cli import commands
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+MODULES = ("tokenloom", "tokenloom.presets", "tokenloom.hf", "tokenloom.lightning")
+# These are made by their class methods or by a loader, or take another library's arguments.
+NOT_CALLED = ("Batch", "Corpus", "Vocab", "Trainer")
+
+
+def arguments(name, function):
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, parameter in enumerate(parameters):
+        position = f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+        yield f"{name}({position}{parameter.replace(annotation=parameter.empty)})"
+
+
+def members(name, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tokenloom")]
+    inherited = {member for base in kind.__mro__ if base not in ours for member in vars(base)}
+    fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    for member in {member for base in ours for member in vars(base) if member[0] != "_"} - inherited - fields:
+        yield f"{name}.{member}"
+        assert inspect.getdoc(getattr(kind, member)), f"{name}.{member} has no docstring"
+        if inspect.isroutine(vars(kind).get(member)) and callable(getattr(kind, member)):
+            yield from arguments(f"{name}.{member}", getattr(kind, member))
+
+
+def surface():
+    for module in map(import_module, MODULES):
+        for short in module.__all__:
+            name, value = f"{module.__name__}.{short}", getattr(module, short)
+            assert value.__doc__, f"{name} has no docstring"
+            yield name
+            if inspect.isclass(value):
+                yield from members(name, value)
+            if inspect.isfunction(value) or ("__init__" in vars(value) and short not in NOT_CALLED):
+                yield from arguments(name, value)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app = typer.Typer(add_completion=False)
+        app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+        for option in typer.main.get_command(app).params:
+            yield from (f"$ tokenloom {module.name} {flag}" for flag in option.opts + option.secondary_opts)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert set(surface()) == set(PINNED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))
