@@ -9,7 +9,7 @@ import orjson
 import pytest
 import tokenizers
 
-from tokenloom.tokenizing import load_tokenizer
+from tokenloom.tokenizing import engine, fast, load_tokenizer
 from tokenloom.tokenizing.definition import BYTE_LETTERS
 from tokenloom.tokenizing.finding import find_files
 
@@ -194,6 +194,23 @@ def awkward():
 @pytest.fixture(scope="session")
 def rows():
     return lambda ragged: [row.tolist() for row in np.split(ragged.values, ragged.offsets[1:-1])]
+
+
+@pytest.fixture
+def wrong_on(monkeypatch):
+    """A function that makes this process's gigatoken get the texts with some word wrong."""
+    honest = fast.Fast.encode
+
+    def wrong_on(word):
+        def faulty(self, texts):
+            rows, referred = honest(self, texts)
+            return [row + (word in text) for row, text in zip(rows, texts, strict=True)], referred
+
+        monkeypatch.setattr(fast.Fast, "encode", faulty)
+        engine.shared_engine.cache_clear()
+
+    yield wrong_on
+    engine.shared_engine.cache_clear()
 
 
 @pytest.fixture(scope="session")

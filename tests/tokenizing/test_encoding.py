@@ -9,9 +9,10 @@ import numpy as np
 import orjson
 import pytest
 
-from tokenloom.arrays import Ragged, id_dtype
+from tokenloom.arrays import id_dtype
 from tokenloom.errors import ConfigError, TokenloomWarning
-from tokenloom.tokenizing import engine, fast, load_tokenizer, long_text
+from tokenloom.tokenizing import engine, load_tokenizer, long_text, reference
+from tokenloom.tokenizing.protocol import EnginesDiffer
 
 pytestmark = pytest.mark.filterwarnings("error::tokenloom.errors.TokenloomWarning")
 
@@ -35,9 +36,8 @@ def test_documents_get_the_tokenizers_own_tokens_and_one_end(design, rows):
 
 
 def test_long_texts_are_cut_without_changing_an_id(design, awkward, rows, monkeypatch):
-    monkeypatch.setattr(long_text, "PIECE", 700)
     monkeypatch.setattr(long_text, "_SEARCH", 600)
-    monkeypatch.setattr(engine, "PIECE", 700)
+    monkeypatch.setattr(engine, "_PIECE", 700)
     rng = random.Random(1)
     texts = ["".join(awkward[:200]), "short", base64.b64encode(rng.randbytes(3000)).decode(), "你好。" * 900]
     texts += ["".join(rng.choices(letters, k=3000)) for letters in ("acgt", "0123456789", " \n", "ab ")]
@@ -58,20 +58,30 @@ def test_a_lone_surrogate_is_refused(design):
     assert design.load().encode("fine") == design.expected("fine")
 
 
-@pytest.mark.parametrize("trigger", ["they'LL", "zebra"], ids=["probe", "input"])
-def test_a_disagreement_falls_back_to_the_reference_and_says_so(designs, monkeypatch, rows, trigger):
-    honest = fast.Fast.encode
+def test_only_the_piece_with_a_doubtful_letter_goes_to_the_reference(designs, rows, monkeypatch):
+    design, asked, honest = designs("plain"), [], reference.Reference.encode
+    monkeypatch.setattr(reference.Reference, "encode", lambda *given: asked.extend(given[1]) or honest(*given))
+    texts = ["é", "some words and " * 3000 + "a\U000323b0" + " more of them" * 3000]
+    assert rows(design.load().encode_plain(texts)) == [design.expected(text) for text in texts]
+    assert 0 < max(len(text) for text in asked if "\U000323b0" in text) < len(texts[1]) // 4
 
-    def faulty(self, texts):
-        (values, offsets), referred = honest(self, texts)
-        return Ragged(values + any(trigger in text for text in texts), offsets), referred
 
-    monkeypatch.setattr(fast.Fast, "encode", faulty)
+def test_a_failed_probe_falls_back_to_the_reference_and_says_so(designs, rows, wrong_on):
+    wrong_on("they'LL")
     tokenizer, texts = designs("plain").load(), ["a zebra", "they'LL"]
-    tokenizer.name = trigger  # An engine of its own.
     with pytest.warns(TokenloomWarning, match="different ids"):
         ids = tokenizer.encode_plain(texts)
     assert rows(ids) == rows(tokenizer.encode_plain(texts)) == [designs("plain").expected(text) for text in texts]
+
+
+def test_a_difference_in_the_input_stops_batches_for_good_and_single_texts_fall_back(designs, wrong_on):
+    wrong_on("zebra")
+    tokenizer = designs("plain").load()
+    for text in ("a zebra", "a horse"):
+        with pytest.raises(EnginesDiffer, match=r"'a zebra'.*TOKENLOOM_GIGATOKEN=0"):
+            tokenizer.encode_plain([text])
+    with pytest.warns(TokenloomWarning, match="different ids"):
+        assert tokenizer.encode("a zebra") == designs("plain").expected("a zebra")
 
 
 def test_ids_past_two_bytes_come_back_exactly(tmp_path):
@@ -166,7 +176,7 @@ if sys.argv[2] == "base64":
     for _ in range(24):
         tokenizer.encode_plain([base64.b64encode(rng.randbytes(7500)).decode() for _ in range(50)])
 else:
-    tokenizer._engine._fast[False] = None
+    tokenizer._reference_only = True
     tokenizer.encode_plain(["all the words and more " * 70_000])
 print(peak() - before)
 """

@@ -1,5 +1,8 @@
 """The command line. Each module of `commands` is one command: the function that has the module's name."""
 
+import atexit
+import gc
+import os
 import pkgutil
 import sys
 import warnings
@@ -14,6 +17,9 @@ from tokenloom.terminal import printable
 
 def main() -> None:
     """Run the command in `sys.argv`. Faults in the user's data or settings are printed without a traceback."""
+    # As NumPy is imported, these threads spin on the cores that workers need. No command has work for them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # Searching every module for garbage would only delay the exit.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(help="Turn text into exact, resumable training batches for language models.")(lambda: None)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]

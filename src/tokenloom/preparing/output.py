@@ -123,6 +123,14 @@ class Output:
             entry = [settings, outcome.parts_json(), [shard.to_json() for shard in outcome.shards]]
             self._append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
 
+    def mark(self, settings: str) -> None:
+        """Tell later runs, until one commits, to work under these settings. The mark is an empty journal."""
+        self._touch(f"journal-{settings}.jsonl")
+
+    def is_marked(self, settings: str) -> bool:
+        """Whether a run has left that mark."""
+        return f"journal-{settings}.jsonl" in self.names()
+
     def finished_work(self, settings: str, wanted: Callable[[str], bool] = bool) -> Iterator[Outcome]:
         """What the `wanted` journals and the present corpus hold under these settings, where its files are whole."""
         has = self.inventory()

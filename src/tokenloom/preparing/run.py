@@ -1,12 +1,14 @@
 """One call of `prepare`: see whether there is work, do it wherever it was asked for, and commit."""
 
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, suppress
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 from tokenloom.corpus.corpus import Corpus
+from tokenloom.corpus.digest import digest_json
 from tokenloom.corpus.manifest import Manifest
 from tokenloom.errors import ConfigError, TokenloomError, TokenloomWarning
 from tokenloom.preparing.assembly import assemble
@@ -23,6 +25,7 @@ from tokenloom.preparing.work import Outcome, Unit, run_unit
 from tokenloom.preparing.workers import Workers
 from tokenloom.progress import Progress, progress_bar
 from tokenloom.sources import InputFile
+from tokenloom.tokenizing.protocol import EnginesDiffer
 
 
 class Resources(NamedTuple):
@@ -49,6 +52,10 @@ class Run:
         self._inputs, self._files, self._encoder, self._output = inputs, files, encoder, output
         self._resources, self._alone, self._part = resources, part is None, part or (0, 1)
         self._settings = encoder.digest()
+        # What the reference alone made is kept under settings of its own, so that the two are never mixed.
+        self._reference_settings = self._settings and digest_json([self._settings, "reference"])
+        if encoder.tokenizer and encoder.tokenizer._reference_only:
+            self._settings = self._reference_settings
         if part and files is None:
             raise ConfigError(
                 "part= needs files: separate jobs cannot tell that they were given the same iterable. Save the "
@@ -63,6 +70,25 @@ class Run:
 
     def finish(self) -> Corpus | PartsLeft:
         """Do the work that is missing, and open the corpus if that completes it."""
+        try:
+            return self._attempt()
+        except EnginesDiffer as difference:
+            self._resources.local.close()
+            if self._files is None and (isinstance(self._inputs, Iterator) or not isinstance(self._inputs, Sized)):
+                raise
+            message = f"{difference.args[0]} Preparing everything again with tokenizers, which is the reference and "
+            message += "is slower." + ("" if self._alone else " Run the other parts again too.")
+            warnings.warn(message, TokenloomWarning, stacklevel=3)
+        self._use_the_reference()
+        return self._attempt()
+
+    def _use_the_reference(self) -> None:
+        self._settings = self._reference_settings
+        if tokenizer := copy(self._encoder.tokenizer):  # The caller may have other uses for it.
+            tokenizer._reference_only = True
+            self._encoder.tokenizer = tokenizer
+
+    def _attempt(self) -> Corpus | PartsLeft:
         output = self._output
         if self._is_finished():
             return Corpus.open(output.folder.location)
@@ -121,7 +147,13 @@ class Run:
         return None
 
     def _is_finished(self) -> bool:
-        return self._output.is_settled() and self._is_current(self._output.manifest())
+        """Whether there is nothing to do. If an earlier run turned to the reference here, this one does too."""
+        manifest = self._output.manifest()
+        if (settings := self._reference_settings) and (
+            self._output.is_marked(settings) or (manifest and manifest.preparation.get("settings") == settings)
+        ):
+            self._use_the_reference()
+        return self._output.is_settled() and self._is_current(manifest)
 
     def _is_current(self, manifest: Manifest | None, by_content: bool = False) -> bool:
         """Whether the stored corpus is whole and is what this call would make, judged by stamps or by content."""
@@ -169,7 +201,12 @@ class Run:
             bar = stack.enter_context(progress_bar("Preparing", total, resources.progress))
             job = partial(run_unit_on_node if cluster else run_unit, encoder, output.destination)
             small_job = 0 if insisted else SMALL_JOB_BYTES
-            yield from run_plan(self._carried(plan, bar), job, pool, small_job, bar.advance, finished)
+            try:
+                yield from run_plan(self._carried(plan, bar), job, pool, small_job, bar.advance, finished)
+            except EnginesDiffer:
+                if self._reference_settings:
+                    output.mark(self._reference_settings)
+                raise
 
     def _carried(self, plan: Iterable[Unit | Reuse], bar: Progress) -> Iterator[Unit | Outcome]:
         output = self._output

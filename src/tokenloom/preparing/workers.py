@@ -4,6 +4,7 @@ Each is a fresh interpreter that is sent a function by value. So the caller's sc
 no `__main__` guard, and nothing is forked while a tokenizer's threads run. A worker ends when its pipe closes.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -27,7 +28,8 @@ Job = Callable[[Any, Advance], Any]
 
 # The pipes move off the standard streams before anything can print. An interrupt is the parent's to handle.
 _START = """
-import os, signal, sys
+import gc, os, signal, sys
+gc.disable()
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 pipes = open(os.dup(0), "rb"), open(os.dup(1), "wb")
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -37,6 +39,7 @@ from tokenloom.preparing.workers import serve
 serve(*pipes, sys.argv[1])
 """
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+_ONE_THREAD["TOKENIZERS_PARALLELISM"] = "false"
 
 
 def available_cores() -> int:
@@ -93,7 +96,7 @@ class Workers(Relay):
         return future
 
     def close(self) -> None:
-        """End the workers, whatever they are doing."""
+        """End the workers, whatever they are doing. Another job would get new ones."""
         for process in self._processes:
             process.kill()
             self._tasks.put(None)
@@ -103,6 +106,7 @@ class Workers(Relay):
             with suppress(OSError), process:
                 pass
             process.wait()
+        self._processes, self._threads, self._tasks = [], [], SimpleQueue()
 
     def _attend(self, process: subprocess.Popen[bytes]) -> None:
         job: bytes | None = self._job
@@ -157,6 +161,8 @@ def serve(requests: IO[bytes], replies: IO[bytes], preload: str) -> None:
     warnings.showwarning = relay
     for module in preload.split(","):
         import_module(module)
+    gc.freeze()  # What the imports made is never garbage.
+    gc.enable()
     while True:
         packed_job, task = inbox.get()
         try:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tokenloom.arrays import Ints, Ragged
+from tokenloom.arrays import Array, Bools
 from tokenloom.tokenizing.classic import is_classic
 from tokenloom.tokenizing.definition import BYTE_LETTERS, Json, is_byte_level, steps
-from tokenloom.tokenizing.framing import join_rows
 
 MAX_CACHE_BYTES = 56 << 20
 """gigatoken remembers every distinct word. Once it has grown by this much, it is built afresh."""
@@ -39,27 +38,38 @@ class Unsupported(Exception):
 
 
 class Fast:
-    """A gigatoken engine. What it cannot do exactly is given to it as tokens with ids past the vocabulary's end."""
+    """A gigatoken engine. Spellings that it cannot treat exactly are tokens with ids past the vocabulary's end."""
 
     def __init__(self, definition: Json, vocab_size: int, parse_special: bool) -> None:
-        self._vocab_size = vocab_size
-        self._json = orjson.dumps(_rewrite(definition, vocab_size, parse_special))
+        rewritten, self._doubtful = _rewrite(definition, vocab_size, parse_special)
+        self._vocab_size, self._json = vocab_size, orjson.dumps(rewritten)
+        self._marks = len(rewritten["model"]["vocab"]) > len(definition["model"]["vocab"]) or any(
+            token["id"] >= vocab_size for token in rewritten["added_tokens"]
+        )
         self._build()
 
-    def encode(self, texts: Sequence[str]) -> tuple[Ragged, Ints]:
+    def encode(self, texts: Sequence[str]) -> tuple[list[Array], list[int]]:
         """The ids of each text, and the indices of the texts whose ids must come from the reference instead."""
+        wide = {index: text.encode() for index, text in enumerate(texts) if not text.isascii()}
         before = _resident_bytes()
-        rows = list(map(self._backend.encode, texts))
+        rows = list(map(self._backend.encode, map(wide.get, range(len(texts)), texts)))
         after = _resident_bytes()
         self._grown += max(after - before, 0)
         # The cache does not tell its size. Each measure overstates it: one by the results, one by the caller's data.
         if min(self._grown, after - self._resident_at_start) > MAX_CACHE_BYTES:
             self._build()
-        ids = join_rows(rows, np.dtype(np.uint32))
-        if ids.values.max(initial=0) < self._vocab_size:
-            return ids, np.empty(0, np.int64)
-        places = np.flatnonzero(ids.values >= self._vocab_size)
-        return ids, np.unique(np.searchsorted(ids.offsets, places, side="right") - 1)
+        referred = set()
+        if self._is_doubtful(b"".join(wide.values())):
+            referred = {index for index, data in wide.items() if self._is_doubtful(data)}
+        if self._marks and np.concatenate(rows).max(initial=0) >= self._vocab_size:
+            referred |= {index for index, row in enumerate(rows) if row.max(initial=0) >= self._vocab_size}
+        return rows, sorted(referred)
+
+    def _is_doubtful(self, utf8: bytes) -> bool:
+        """As added tokens, these thousands of characters would slow gigatoken by a third on every text."""
+        data = np.frombuffer(utf8, np.uint8)
+        beyond_ascii = data[data > 0x7F].tobytes().decode()
+        return bool(self._doubtful.take(np.frombuffer(beyond_ascii.encode("utf-32-le"), "<u4")).any())
 
     def _build(self) -> None:
         from gigatoken.gigatoken_rs import load_hf_json
@@ -81,12 +91,15 @@ def _resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def _characters(ranges: str) -> list[str]:
-    bounds = [[int(code, 16) for code in item.split("-")] for item in ranges.split()]
-    return [chr(code) for bound in bounds for code in range(bound[0], bound[-1] + 1)]
+def _among(ranges: str) -> Bools:
+    table = np.zeros(sys.maxunicode + 1, bool)
+    for bounds in (item.split("-") for item in ranges.split()):
+        table[int(bounds[0], 16) : int(bounds[-1], 16) + 1] = True
+    return table
 
 
-def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> Json:
+def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> tuple[Json, Bools]:
+    """The definition to give gigatoken, and for each code point whether a text with it must go to the reference."""
     model = definition["model"]
     if not is_classic(definition):
         raise Unsupported("it is in the newer format")
@@ -99,14 +112,13 @@ def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> Json:
         added = [token for token in added if not token.get("special")]
         referred += _hiding(special, [token["content"] for token in added])
     added = [token for token in added if not token.get("single_word")]
-    if definition.get("normalizer"):
-        referred += _characters(_NEW_MARKS)
+    doubtful = _among(_NEW_MARKS if definition.get("normalizer") else "")
     result = dict(definition)
     if is_byte_level(definition):
         splitting = list(steps(definition.get("pre_tokenizer")))
         if [step["type"] for step in splitting] == ["ByteLevel"] and not splitting[0].get("use_regex", True):
             raise Unsupported("it does not cut text into words")
-        referred += _characters(_NEW_LETTERS)
+        doubtful |= _among(_NEW_LETTERS)
         missing = [letter for letter in BYTE_LETTERS.values() if letter not in model["vocab"]]
         result["model"] = model | {
             "vocab": model["vocab"] | {letter: vocab_size + i for i, letter in enumerate(missing)}
@@ -115,13 +127,13 @@ def _rewrite(definition: Json, vocab_size: int, parse_special: bool) -> Json:
         if _isolates_digits(splitting) and all(digit in model["vocab"] for digit in "0123456789"):
             # An added token cuts the text on both sides, just as that step does.
             result["pre_tokenizer"] = splitting[1]
-            referred += _characters(_NEW_DIGITS)
+            doubtful |= _among(_NEW_DIGITS)
             added += [_added(digit, model["vocab"][digit], normalized=True) for digit in "0123456789"]
-            referred += [
-                letter for letter in map(chr, range(0x80, 0x20000)) if letter.isnumeric() and not letter.isalpha()
-            ]
+            doubtful[[code for code in range(0x80, 0x20000) if chr(code).isnumeric() and not chr(code).isalpha()]] = (
+                True
+            )
     result["added_tokens"] = added + [_added(text, vocab_size + i) for i, text in enumerate(dict.fromkeys(referred))]
-    return result
+    return result, doubtful
 
 
 def _isolates_digits(splitting: list[Json]) -> bool:

@@ -102,7 +102,7 @@ class FramedTokenizer(Tokenizer):
         for index, ranges in enumerate(literal or ()):
             if ranges and (parts := self._parts_around(texts[index], ranges)):
                 mixed[index] = self._encode_parts(parts)
-        return replace_rows(self._encode(["" if i in mixed else text for i, text in enumerate(texts)], True), mixed)
+        return _replace_rows(self._encode(["" if i in mixed else text for i, text in enumerate(texts)], True), mixed)
 
     def _parts_around(self, text: str, literal: Ranges) -> list[str | int] | None:
         """The text cut at the special tokens outside `literal`, or None if there is none inside."""
@@ -188,7 +188,7 @@ def join_rows(rows: Sequence[Array], dtype: np.dtype[Any]) -> Ragged:
     return Ragged(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
 
 
-def replace_rows(ragged: Ragged, rows: dict[int, Array]) -> Ragged:
+def _replace_rows(ragged: Ragged, rows: dict[int, Array]) -> Ragged:
     """`ragged` with some of its rows exchanged."""
     if not rows:
         return ragged

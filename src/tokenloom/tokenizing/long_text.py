@@ -14,7 +14,6 @@ import numpy as np
 
 from tokenloom.arrays import Array
 
-PIECE = 1 << 17
 _CONTEXT = 512
 _SEARCH = 4096
 _TRIES = 16
@@ -31,11 +30,11 @@ class _Cut(NamedTuple):
     """The ids of the characters just before the cut, encoded by themselves."""
 
 
-def encode_long(text: str, encode: Encode) -> list[Array]:
-    """Runs of ids that, joined, equal `encode(text)`."""
-    cuts, runs, target = [_Cut(0, np.empty(0))], list[Array](), PIECE
+def encode_long(text: str, encode: Encode, piece: int) -> list[Array]:
+    """Runs of ids, each for about `piece` characters, that joined equal `encode(text)`."""
+    cuts, runs, target = [_Cut(0, np.empty(0))], list[Array](), piece
     while (last := cuts[-1]).at < len(text):
-        cut = _next_cut(text, target, encode)
+        cut = _next_cut(text, target, encode, piece)
         ids = encode(text[max(last.at - _CONTEXT, 0) : cut.at])
         tail = cut.context[-_SHARED_IDS:]
         target = 2 * cut.at - last.at  # Doubling after each failure keeps the work linear.
@@ -45,12 +44,12 @@ def encode_long(text: str, encode: Encode) -> list[Array]:
         elif _starts_with(ids[::-1], tail[::-1]):
             cuts.append(cut)
             runs.append(ids[len(last.context) :])
-            target = cut.at + PIECE
+            target = cut.at + piece
     return runs
 
 
-def _next_cut(text: str, target: int, encode: Encode) -> _Cut:
-    for start in range(target, len(text) - _SEARCH, PIECE):
+def _next_cut(text: str, target: int, encode: Encode, piece: int) -> _Cut:
+    for start in range(target, len(text) - _SEARCH, piece):
         for match in chain(*(islice(place.finditer(text, start, start + _SEARCH), _TRIES) for place in _PLACES)):
             at = match.start()
             context = encode(text[at - _CONTEXT : at])

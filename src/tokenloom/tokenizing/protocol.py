@@ -8,13 +8,23 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from tokenloom.arrays import Ragged
-from tokenloom.errors import ConfigError
+from tokenloom.errors import ConfigError, TokenloomError
 
 SETTINGS_FILE = "tokenloom.json"
 """Among every tokenizer's `files()`: a JSON object whose "kind" says which class restores them."""
 
 Ranges = Sequence[tuple[int, int]]
 """The start and stop of each of some runs of characters."""
+
+
+class EnginesDiffer(TokenloomError):
+    """The fast engine got some of the input wrong, so its earlier ids are in doubt. `args[0]` says where."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Text that was encoded before this may have wrong ids too. Set TOKENLOOM_GIGATOKEN=0 in "
+            "every process, to use only tokenizers, which is the reference, and run again."
+        )
 
 
 class AddedToken(NamedTuple):
@@ -44,6 +54,8 @@ class Tokenizer(ABC):
     """Spellings by the names that chat templates use, such as "eos_token"."""
     _reads_lines = False
     """Whether it frames each line of a text, blank ones too. Its `InputError` then gives the line within the text."""
+    _reference_only = False
+    """Whether to leave out the fast engine. A tokenizer that has none ignores this."""
 
     @property
     def added_tokens(self) -> Sequence[AddedToken]:

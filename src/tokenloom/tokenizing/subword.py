@@ -1,5 +1,7 @@
 """Any tokenizer that a `tokenizer.json` describes."""
 
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -8,14 +10,14 @@ import orjson
 from numpy.typing import ArrayLike
 
 from tokenloom.arrays import Array, Ragged
-from tokenloom.errors import ConfigError
+from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.tokenizing.classic import to_classic
 from tokenloom.tokenizing.conventions import read_settings
 from tokenloom.tokenizing.definition import Json, added_tokens, spellings, token_bytes
 from tokenloom.tokenizing.engine import Engine, shared_engine
 from tokenloom.tokenizing.finding import CONFIG, DEFINITION
 from tokenloom.tokenizing.framing import FramedTokenizer, Settings, digest
-from tokenloom.tokenizing.protocol import SETTINGS_FILE, AddedToken
+from tokenloom.tokenizing.protocol import SETTINGS_FILE, AddedToken, EnginesDiffer
 
 
 class SubwordTokenizer(FramedTokenizer):
@@ -26,6 +28,7 @@ class SubwordTokenizer(FramedTokenizer):
     def __init__(self, name: str, definition: bytes, settings: Settings) -> None:
         super().__init__(name, settings)
         self._definition = definition
+        self._reference_only = os.environ.get("TOKENLOOM_GIGATOKEN") == "0"
 
     @classmethod
     def from_files(cls, name: str, files: Mapping[str, bytes]) -> Self:
@@ -83,6 +86,15 @@ class SubwordTokenizer(FramedTokenizer):
         """The tokens that are found by their spelling, special or not."""
         return added_tokens(orjson.loads(self._definition))
 
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with nothing added."""
+        try:
+            return super().encode(text)
+        except EnginesDiffer as difference:
+            warnings.warn(f"{difference.args[0]} Using tokenizers for this text.", TokenloomWarning, stacklevel=2)
+        ids: list[int] = self._engine.encode([text], self._settings.parse_special, True).values.tolist()
+        return ids
+
     def decode(self, ids: ArrayLike) -> str:
         """The text of `ids`, special tokens spelled out."""
         return self._engine.reference.decode(self._checked_ids(ids).tolist())
@@ -104,7 +116,7 @@ class SubwordTokenizer(FramedTokenizer):
         return shared_engine(self.name, self._definition, self.vocab_size)
 
     def _encode(self, texts: Sequence[str], parse_special: bool) -> Ragged:
-        return self._engine.encode(texts, parse_special)
+        return self._engine.encode(texts, parse_special, self._reference_only)
 
     def _encode_parts(self, parts: Sequence[str | int]) -> Array:
         return self._engine.encode_parts(parts)
