@@ -16,7 +16,13 @@ def require_layout(layout: object) -> None:
         raise ConfigError(f"{type(layout).__name__} is not a layout. Give one such as Chunks(corpus, 1024).")
 
 
-def make_plan(layout: Layout, dealing: Dealing, max_tokens: int | None = None, group_by_length: bool = False) -> Plan:
+def make_plan(
+    layout: Layout,
+    dealing: Dealing,
+    max_tokens: int | None = None,
+    group_by_length: bool = False,
+    min_batch_size: int = 1,
+) -> Plan:
     """The epochs of `layout`."""
     if isinstance(layout, PlanLayout):
         if max_tokens or group_by_length:
@@ -33,4 +39,4 @@ def make_plan(layout: Layout, dealing: Dealing, max_tokens: int | None = None, g
     drawn = Batcher(layout, dealing)
     if not max_tokens and not group_by_length:
         return drawn
-    return Pools(drawn, dealing, max_tokens, apart=isinstance(layout, Mix) and layout.block > 1)
+    return Pools(drawn, dealing, max_tokens, min_batch_size, apart=isinstance(layout, Mix) and layout.block > 1)

@@ -44,12 +44,11 @@ class _Pool(NamedTuple):
 class Pools(Plan):
     """A unit is a row, or with `max_tokens` a batch. With `apart`, no batch mixes sources that the draws kept apart."""
 
-    min_batch_size = 1
-
-    def __init__(self, drawn: Plan, dealing: Dealing, max_tokens: int | None, apart: bool) -> None:
+    def __init__(self, drawn: Plan, dealing: Dealing, max_tokens: int | None, min_batch_size: int, apart: bool) -> None:
         self.form, self.contents, self.sources = drawn.form, drawn.contents, drawn.sources
         self.stream_tokens, self.even = drawn.stream_tokens, max_tokens is None
         self._drawn, self._dealing, self._max_tokens, self._apart = drawn, dealing, max_tokens, apart
+        self._least = min_batch_size
         self._rows = POOL_ROWS if drawn.stream_tokens is None else STREAM_POOL_ROWS
         self._first_units = lru_cache(4)(lambda epoch: [0])
         self._recent: dict[tuple[int, int], _Pool] = {}
@@ -63,12 +62,12 @@ class Pools(Plan):
         return draws if self._max_tokens is None else self._first_unit(epoch, ceil_div(draws, self._rows))
 
     def settings(self) -> dict[str, Any]:
-        least = {"min_batch_size": self.min_batch_size} if self.min_batch_size > 1 else {}
+        least = {"min_batch_size": self._least} if self._least > 1 else {}
         return {"group_by_length": True} if self._max_tokens is None else {"max_tokens": self._max_tokens, **least}
 
     def undersized(self, epoch: int) -> Iterator[Deal]:
         """The rows of the batches that an epoch drops, pool by pool."""
-        for number in range(ceil_div(self._drawn.size(epoch), self._rows)) if self.min_batch_size > 1 else ():
+        for number in range(ceil_div(self._drawn.size(epoch), self._rows)) if self._least > 1 else ():
             pool = self._pool(epoch, number, self._first_unit(epoch, number), None)
             dropped = np.isin(pool.deal.spans.row // self.form.sides, pool.draws[pool.unit_draws[-1] :])
             yield Deal(pool.deal.spans.take(dropped), pool.deal.sources)
@@ -184,7 +183,7 @@ class Pools(Plan):
         if self._dealing.shuffle and count:
             batches = permute(batches, len(batches), derive_key(self._dealing.seed, "batches", epoch, number))
         sizes = np.diff(bounds)[batches]
-        small = sizes < self.min_batch_size
+        small = sizes < self._least
         order = np.argsort(small, kind="stable")
         return draws[ranges(bounds[batches][order], sizes[order])], offsets_of(sizes[~small])
 

@@ -12,7 +12,6 @@ from tokenloom.layouts.layout import Layout, PlanLayout
 from tokenloom.layouts.plan import Dealing, Plan
 from tokenloom.loading.locality import warn_of_thrashing
 from tokenloom.loading.planning import make_plan, require_layout
-from tokenloom.loading.pools import Pools
 from tokenloom.loading.schedule import Schedule
 
 MAX_STEP_ROWS = 1 << 26
@@ -96,9 +95,7 @@ class Settings:
         """This rank's steps."""
         dealing = Dealing(self.batch_size or 1, self.world_size, self.seed, bool(self.shuffle), self.shuffle == "block")
         warn_of_thrashing(self.layout, self.shuffle)
-        plan = make_plan(self.layout, dealing, self.max_tokens, self.group_by_length)
-        if isinstance(plan, Pools):
-            plan.min_batch_size = int(self.min_batch_size)
+        plan = make_plan(self.layout, dealing, self.max_tokens, self.group_by_length, int(self.min_batch_size))
         rounds = self.global_batch_size // plan.round_units(0) if self.global_batch_size else self.accumulate or 1
         return Schedule(plan, self.rank, self.world_size, rounds, self.drop_last, frozenset(self.skip))
 
