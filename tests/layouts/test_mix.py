@@ -43,6 +43,33 @@ def test_every_source_is_within_two_rows_of_its_weight_at_every_prefix(weights):
         assert np.array_equal(before, counts[np.arange(5000), source])
 
 
+@pytest.mark.parametrize(("count", "length"), [(2, 100), (20, 1), (100, 7)])
+@pytest.mark.parametrize("kind", ["ramp", "coming and going"])
+def test_rounding_does_not_add_up_over_the_stages_of_a_schedule(count, length, kind):
+    pick, stages = np.random.default_rng(0), 60
+    weights = np.ones((stages, count))
+    if kind == "ramp":
+        weights[:, 1:] = np.linspace(0.001, 0.004, stages)[:, None]
+    else:
+        weights[:, 1:] = pick.random((stages, count - 1)) * pick.integers(0, 2, (stages, count - 1))
+    shares = np.repeat(weights / weights.sum(axis=1, keepdims=True), length, axis=0)
+    draws = Weighted({stage * length: row.tolist() for stage, row in enumerate(weights)}, 1)
+    numbers = np.arange(len(shares))
+    (source, before), counts = draws.locate(numbers), draws.counts(numbers + 1)
+    assert abs(counts - shares.cumsum(axis=0)).max() < 2
+    assert shares[numbers, source].all()
+    assert np.array_equal(counts, np.eye(count, dtype=int)[source].cumsum(axis=0))
+    assert np.array_equal(before + 1, counts[numbers, source])
+
+
+def test_a_mixture_keeps_its_settings_when_the_callers_dicts_change():
+    layouts, weights = sources(a=5, b=5), {"a": 1, "b": 1}
+    mix = tl.Mix(layouts, weights, schedule={4: weights})
+    expected = ids_of(numpy_loader(mix, 2))
+    layouts["c"], weights["a"] = layouts["a"], 9
+    assert ids_of(numpy_loader(mix, 2)) == expected
+
+
 @pytest.mark.parametrize("block", [1, 2, 5, 1 << 50])
 def test_turns_equal_a_plain_loop(block):
     sizes, expected = [7, 1, 12, 4], []

@@ -1,6 +1,7 @@
 """Which source each draw of a mixture comes from, by arithmetic alone."""
 
 import heapq
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from fractions import Fraction
@@ -68,11 +69,16 @@ class Weighted(Draws):
     def __init__(self, stages: dict[int, Sequence[float]], block: int) -> None:
         self._block = block
         self._first_runs = np.array(sorted(stages), np.int64) // block
-        self._trees = [_Tree(stages[first]) for first in sorted(stages)]
-        lengths = np.diff(self._first_runs, prepend=0)
-        # Each source's runs before each stage: what the stages before it gave.
-        finished = zip([self._trees[0], *self._trees], lengths[:, None], strict=False)
-        self._before = np.cumsum([tree.counts(length)[0] for tree, length in finished], axis=0)
+        *finite, last = (stages[first] for first in sorted(stages))
+        self._trees, given, owed = [], [np.zeros(len(last), np.int64)], np.zeros(len(last))
+        for weights, length in zip(finite, np.diff(self._first_runs), strict=True):
+            shares = np.divide(weights, max(weights))
+            due = shares / math.fsum(shares) * length
+            self._trees.append(_Tree(_settled(due, owed, length) if owed.any() else weights))
+            given.append(self._trees[-1].counts(np.array([length]))[0])
+            owed += due - given[-1]
+        self._trees.append(_Tree(last))
+        self._before = np.cumsum(given, axis=0)
 
     def locate(self, draws: Ints) -> tuple[Ints, Ints]:
         runs, place = np.divmod(draws, self._block)
@@ -90,6 +96,17 @@ class Weighted(Draws):
         counts *= self._block
         counts[np.arange(len(draws)), self.locate(draws)[0]] += place
         return counts
+
+
+def _settled(due: Array, owed: Array, length: int) -> list[float]:
+    """The runs of each source in a stage: its due, and what rounding in the stages before has left it owed.
+
+    Otherwise a source that is due less than half a run in every stage would never be drawn. No source can give runs
+    back, and one without weight gets none, so what cannot be settled now is spread evenly over the others.
+    """
+    wanted = np.where(due > 0, due + owed, -np.inf)
+    level = np.max((np.sort(wanted)[::-1].cumsum() - length) / np.arange(1, len(due) + 1))
+    return list(np.maximum(wanted - level, 0))
 
 
 class _Tree:

@@ -40,6 +40,9 @@ class Mix(Layout):
     start: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
+        # The caller may go on to change these dicts, for the next mixture.
+        for name in ("sources", "weights", "schedule", "start"):
+            object.__setattr__(self, name, _copied(getattr(self, name)))
         self._check_sources()
         require_int("block", self.block, most=1 << 32)
         if require_choice("order", self.order, ("weighted", "concat", "round_robin")) != "weighted":
@@ -122,6 +125,10 @@ class Mix(Layout):
             settings[f"corpus of {name!r}"] = own.pop("corpus")[:16]
             settings[f"layout of {name!r}"] = digest_json(own)[:8]
         return settings
+
+
+def _copied(value: Any) -> Any:
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def _mapping(setting: str, value: Any) -> Mapping[Any, Any]:
