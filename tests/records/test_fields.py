@@ -1,7 +1,8 @@
 import csv
 import json
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -110,3 +111,27 @@ def test_each_bad_record_is_counted_once(tmp_path):
 def test_bad_settings_are_refused(settings):
     with pytest.raises(tl.ConfigError, match=next(iter(settings))):
         tl.Fields("text", ["a"], **settings)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "unit", "expected"),
+    [
+        ("2021-04-25T20:27:57.164813461-04:00", "2021-04-25T20:27:59.664813961-04:00", 1, 3),
+        ("2024-03-01t12:00:00.0000001z", "2024-03-01T12:00:00.000002600Z", 1e-9, 2500),
+        (np.datetime64(1, "ns"), np.datetime64(2501, "ns"), 1e-9, 2500),
+        (date(2024, 2, 28), date(2024, 3, 1), 86400, 2),
+    ],
+)
+def test_times_keep_all_their_digits(start, end, unit, expected, tmp_path):
+    record = tl.Fields(None, [], duration=("start", "end"), unit=unit)
+    assert prepare([{"start": start, "end": end}], tmp_path, record)[0][1] == OFFSET + expected
+
+
+def test_raw_text_asks_for_a_tokenizer(tmp_path):
+    with pytest.raises(tl.InputError, match=r"'text' holds text, not ids. Give a tokenizer"):
+        prepare([{"text": "a [b", "n": 1}], tmp_path, tl.Fields("text", "n", offset=9), tokenizer=None)
+
+
+def test_a_negative_place_is_refused_at_once():
+    with pytest.raises(tl.ConfigError, match="a place in duration"):
+        tl.Fields(None, "numbers", duration=(-2, -1))

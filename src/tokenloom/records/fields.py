@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from itertools import accumulate
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,9 +74,11 @@ class Fields(Record):
             ends = as_list(self.duration) or []
             if len(ends) != 2 or ends[0] == ends[1] or {type(end) for end in ends} not in ({str}, {int}):
                 raise ConfigError(f"duration={self.duration!r} is no pair; name two fields, such as ('start', 'end').")
+            for place in ends if isinstance(ends[0], int) else ():
+                require_int("a place in duration", place, 0)
             object.__setattr__(self, "duration", tuple(ends))
         unit: object = self.unit
-        if isinstance(unit, bool) or not isinstance(unit, Real) or not 0 < float(unit) < math.inf:
+        if isinstance(unit, bool) or not isinstance(unit, int | float | np.number) or not 0 < float(unit) < math.inf:
             raise ConfigError(f"unit={unit!r} is no length of time; give seconds, such as 0.001.")
         for name in ("max_text", "offset", "start_id", "end_id"):
             if getattr(self, name) is not None:
@@ -154,7 +155,9 @@ class Fields(Record):
                 return nothing
             if isinstance(value, str) and tokenizer is not None:
                 return as_text(name, value)
-            return as_ids(name, as_list(value) if isinstance(value, str) and "[" in value else value, size)
+            if isinstance(value, str) and (value := as_list(value)) is None:
+                raise BadRecord("wrong_type", f"The field {name!r} holds text, not ids. Give a tokenizer.")
+            return as_ids(name, value, size)
 
         texts = tally.convert(((row, values[row]) for row in rows), checked)
         raw = {row: texts.pop(row) for row in list(texts) if isinstance(texts[row], str)}
@@ -188,7 +191,7 @@ class Fields(Record):
     def _with_duration(self, entries: list[tuple[str, str, Any]], record: dict[str, Any], ends: Any) -> list[Any]:
         if isinstance(ends[0], str):
             times = [(name, name, record[name]) for name in ends]
-        elif all(0 <= place < len(entries) for place in ends):
+        elif max(ends) < len(entries):
             times = [entries[place] for place in ends]
             entries = [entry for place, entry in enumerate(entries) if place not in ends]
         else:

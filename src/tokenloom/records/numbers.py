@@ -1,7 +1,7 @@
 """Reads whole numbers and times as JSON, Parquet and spreadsheets spell them."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -14,6 +14,7 @@ from tokenloom.records.protocol import BadRecord
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+_BELOW_MICROSECONDS = re.compile(r":\d\d[.,]\d{6}(\d+)", re.ASCII)
 _FLAGS = {"true": 1, "false": 0}
 _EPOCH = datetime(1970, 1, 1)
 
@@ -64,12 +65,16 @@ def _moment(name: str, value: Any) -> tuple[Decimal, bool]:
     """Seconds since 1970, and whether the time zone is known."""
     if not isinstance(value, bool) and (seconds := _decimal(name, value)) is not None:
         return seconds, True
+    text = str(value).strip().upper() if isinstance(value, str | date | np.datetime64) else ""
     try:
-        moment = value if isinstance(value, datetime) else datetime.fromisoformat(value.strip())
-    except (ValueError, AttributeError, TypeError):
+        moment = datetime.fromisoformat(text)
+    except ValueError:
         raise wrong_type(name, value, "seconds or an ISO 8601 time such as 2024-03-01T12:00:00Z") from None
     zoned = moment.tzinfo is not None
-    return Decimal((moment - _EPOCH.replace(tzinfo=UTC if zoned else None)) // timedelta(microseconds=1)) / 10**6, zoned
+    microseconds = Decimal((moment - _EPOCH.replace(tzinfo=UTC if zoned else None)) // timedelta(microseconds=1))
+    if finer := _BELOW_MICROSECONDS.search(text):  # A datetime drops these digits.
+        microseconds += Decimal(f"0.{finer[1]}")
+    return microseconds / 10**6, zoned
 
 
 def _decimal(name: str, value: Any) -> Decimal | None:
