@@ -62,3 +62,11 @@ def test_the_example_learns(shared, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "next_sentence.py"), run_name="__main__")
     losses = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0] - 0.2
+
+
+@pytest.mark.parametrize("language", ["DE", "de-DE", "de_CH"])
+def test_a_language_tag_chooses_the_rules_of_its_language(language, tmp_path):
+    record = tl.Sentences(lambda sentences: [[1]] * len(sentences), language=language)
+    assert len(tl.prepare([{"text": "Am 3. Mai kam er bzw. sie. Ende."}], tmp_path / "c", record=record)[0]) == 2
+    with pytest.raises(tl.ConfigError, match="not a language's code"):
+        tl.Sentences(len, language="german")

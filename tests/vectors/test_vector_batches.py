@@ -144,7 +144,7 @@ def test_ranks_without_rows_get_fillers(write, data, documents):
     assert filler["vectors"].shape[2] == 3
     assert not filler["vectors"].any()
     assert not filler["loss_mask"].any()
-    assert filler.source == filler.target == filler.source_text == filler["decoder_lengths"].tolist() == []
+    assert filler.source == filler.target == filler.source_text == []
 
 
 @pytest.mark.parametrize("stored", ["float16", "float32", "float64"])
@@ -190,3 +190,13 @@ def test_decoder_tokens_say_what_they_lack(write, prepare, documents):
         list(tl.Loader(layout, 2, tensors="numpy", transform=tl.DecoderTokens("bytes")))
     with pytest.raises(tl.ConfigError, match="'eng' in prefix is 3 tokens"):
         tl.DecoderTokens("bytes", prefix=["eng"])
+
+
+def test_a_filler_has_an_unscored_decoder_row_for_each_of_its_vectors(tmp_path):
+    corpus = tl.prepare([{"v": [1, 2], "t": "a"}], tmp_path / "c", record=tl.Vectors("v", source_text="t"))
+    tokens = tl.DecoderTokens("bytes", prefix=np.int64(3))
+    [batch] = tl.Loader(tl.Padded(corpus), 2, rank=1, world_size=2, tensors="numpy", transform=tokens)
+    assert batch.is_filler
+    assert len(batch["decoder_input_ids"]) == batch["attention_mask"].sum() > 0
+    assert not batch["decoder_attention_mask"].any()
+    assert not batch["decoder_lengths"].any()

@@ -161,3 +161,8 @@ def test_the_command_line_prepares_vectors(write, cli, tmp_path):
     options = ["--record", "vectors", "--set", "source=s", "--set", "source_text=text", "--set", "max_rows=2"]
     cli("prepare", write([GOOD] * 3), "-o", tmp_path / "corpus", *options)
     assert tl.Corpus.open(tmp_path / "corpus").metadata["source_text"].to_pylist() == [["a", "b"]] * 2
+
+
+def test_a_null_at_the_start_of_a_single_vector_is_a_null(tmp_path):
+    corpus = tl.prepare([{"v": [None, 1]}, {"v": [1, 2]}], tmp_path / "c", record=tl.Vectors("v", drop_null=True))
+    assert (len(corpus), corpus.skipped) == (1, {"null": 1})

@@ -47,7 +47,9 @@ class DecoderTokens:
             )
         self._eos = self._tokenizer.eos_id
         self._pad = self._eos if self._tokenizer.pad_id is None else self._tokenizer.pad_id
-        tokens: Any = [self._eos] if prefix is None else [prefix] if isinstance(prefix, str | int) else prefix
+        tokens: Any = (
+            [self._eos] if prefix is None else [prefix] if isinstance(prefix, str | int | np.integer) else prefix
+        )
         self._prefix = np.array([self._id(token) for token in tokens], np.int64)
 
     def __call__(self, batch: Batch) -> Batch:
@@ -57,17 +59,19 @@ class DecoderTokens:
                 f"DecoderTokens needs the {self._side} sentences, and this batch has none. Read them with "
                 f"Vectors(..., {self._side}_text=...), in every source of a mixture."
             )
-        arrays: dict[str, Any] = self._arrays(self._tokenizer.encode_plain([one for own in texts for one in own]))
         like = next(iter(batch.values()))
+        # A filler's rows have one blank vector each, and the decoder must run on those to keep the ranks in step.
+        sentences = [""] * len(like) if batch.is_filler else [one for own in texts for one in own]
+        arrays: dict[str, Any] = self._arrays(self._tokenizer.encode_plain(sentences), batch.is_filler)
         if not isinstance(like, np.ndarray):
             import torch
 
             arrays = {key: torch.from_numpy(array).to(like.device) for key, array in arrays.items()}
         return batch._with({**batch, **arrays})
 
-    def _arrays(self, ids: Ragged) -> dict[str, Array]:
+    def _arrays(self, ids: Ragged, filler: bool) -> dict[str, Array]:
         prefix, whole = self._prefix, np.diff(ids.offsets) + len(self._prefix)
-        lengths = np.minimum(whole, self._max_length)
+        lengths = np.minimum(whole, 0 if filler else self._max_length)
         width = int(lengths.max(initial=1))
         # One column more holds what follows the last input: the end token, or the next token of a cut sentence.
         tokens = np.full((len(lengths), width + 1), self._eos, np.int64)

@@ -203,7 +203,8 @@ def _listed(value: Any, wanted: str) -> Any:
     value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, np.ndarray) else value
     if not isinstance(value, list | tuple) and not (isinstance(value, np.ndarray) and value.ndim):
         return [value]
-    return [value] if wanted == VECTORS and len(value) and isinstance(value[0], Real) else value
+    first = next((item for item in value if item is not None), None)
+    return [value] if wanted == VECTORS and isinstance(first, Real) else value
 
 
 def _item(name: str, item: Any, wanted: str) -> Any:

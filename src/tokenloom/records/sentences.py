@@ -1,5 +1,6 @@
 """Text that is split into sentences and embedded."""
 
+import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache, partial
@@ -22,6 +23,7 @@ from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
 
 _SENTENCES_AT_ONCE = 1024
+_LANGUAGE = re.compile(r"([a-z]{2,3})([-_][a-z0-9]+)*", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,10 @@ class Sentences(Record):
     def __post_init__(self) -> None:
         if not (callable(self.embed) or (isinstance(self.embed, str) and self.embed)):
             raise ConfigError(f"embed={self.embed!r} embeds nothing. Give a model's name, or a function of sentences.")
-        if not isinstance(self.language, str) or not self.language:
+        if not isinstance(self.language, str) or not (tag := _LANGUAGE.fullmatch(self.language)):
             raise ConfigError(f"language={self.language!r} is not a language's code. Give one such as 'en'.")
+        # The splitter would take "de-DE" or "DE" for an unknown language, and apply the English rules.
+        object.__setattr__(self, "language", tag[1].lower())
         require_name("field", self.field)
         require_int("min_context", self.min_context, 0)
         object.__setattr__(self, "dtype", float_type(self.dtype))
