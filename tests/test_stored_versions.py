@@ -1,4 +1,4 @@
-"""Corpora and states as each format version stored them. The fixtures are never made again: they stand for users' files."""
+"""Corpora and states as each format version stored them. They stand for users' files: never make them again."""
 
 import json
 import shutil

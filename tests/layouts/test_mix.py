@@ -166,3 +166,8 @@ def test_sources_must_agree_in_tokenizer_and_keys():
         tl.Mix(sources(web=3) | {"code": tl.Chunks(tl.Corpus.from_documents([[2]], eos_id=9), 1)})
     with pytest.raises(tl.ConfigError, match=r"'web' and 'code'.*shift False and True"):
         tl.Mix(sources(web=3) | {"code": tl.Chunks(corpus_of([[2, 3]]), 1, shift=True)})
+
+
+def test_a_misspelt_name_in_start_is_warned_of():
+    with pytest.warns(tl.TokenloomWarning, match="'bookz' but not 'books'"):
+        tl.Mix(sources(books=3), start={"bookz": 2})

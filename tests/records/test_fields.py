@@ -135,3 +135,13 @@ def test_raw_text_asks_for_a_tokenizer(tmp_path):
 def test_a_negative_place_is_refused_at_once():
     with pytest.raises(tl.ConfigError, match="a place in duration"):
         tl.Fields(None, "numbers", duration=(-2, -1))
+
+
+def test_numbers_decode_as_their_ids(tmp_path):
+    corpus = prepare([{"t": "hi", "n": 3}], tmp_path, tl.Fields("t", "n", start_id=33))
+    assert corpus.decode(corpus[0]) == f"hi!<{OFFSET + 3}><|endoftext|>"
+
+
+def test_a_text_field_that_no_record_has_is_warned_of(tmp_path):
+    with pytest.warns(tl.TokenloomWarning, match="Check the field's name"):
+        prepare([{"text": "a", "n": 1}], tmp_path, tl.Fields("txet", "n"))

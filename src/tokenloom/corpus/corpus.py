@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -163,7 +164,13 @@ class Corpus:
         """The text of `ids`, which may be a list, an array or a tensor."""
         if self.tokenizer is None:
             raise ConfigError("This corpus has no tokenizer to decode with. Give tokenizer= when making it.")
-        return self.tokenizer.decode(ids.tolist() if hasattr(ids, "tolist") else ids)
+        tokenizer = self.tokenizer
+        listed: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+        numbers = range(tokenizer.vocab_size, self.vocab_size or 0)  # The ids that `Fields` adds have no text.
+        if not numbers or not isinstance(listed, list):
+            return tokenizer.decode(listed)
+        runs = groupby(listed, numbers.__contains__)
+        return "".join("".join(map("<{}>".format, run)) if added else tokenizer.decode([*run]) for added, run in runs)
 
     def loss_mask(self, index: int) -> Bools:
         """Whether each token of one document is scored."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
+from difflib import get_close_matches
 from numbers import Real
 from typing import Any
 
@@ -13,7 +15,7 @@ from tokenloom.checks import require_choice, require_int
 from tokenloom.corpus.corpus import Corpus
 from tokenloom.corpus.digest import digest_json
 from tokenloom.corpus.store import common_contents
-from tokenloom.errors import ConfigError
+from tokenloom.errors import ConfigError, TokenloomWarning
 from tokenloom.layouts.draws import ENDLESS, Draws, Turns, Weighted
 from tokenloom.layouts.layout import Layout, RowLayout
 
@@ -53,6 +55,11 @@ class Mix(Layout):
             self._require_whole_blocks("rows", require_int("rows", self.rows, most=ENDLESS))
         for name, count in _mapping("start", self.start or {}).items():
             require_int(f"start[{name!r}]", count, 0, ENDLESS)
+            # A source that was left out is carried along, but one that was misspelt would start again.
+            fresh = [source for source in self.sources if source not in (self.start or {})]
+            if name not in self.sources and (like := get_close_matches(str(name), fresh, 1, 0.8)):
+                message = f"start has {name!r} but not {like[0]!r}, which therefore starts from its first row."
+                warnings.warn(message, TokenloomWarning, stacklevel=3)
         self._stages()
 
     def _check_sources(self) -> None:

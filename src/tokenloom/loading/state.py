@@ -39,8 +39,8 @@ def load_state(schedule: Schedule, settings: dict[str, Any], state: Any) -> tupl
     try:
         if state["fingerprint"] != digest_json(settings):
             raise StateMismatch(
-                f"The state belongs to other data or settings: {_differences(orjson.loads(state['settings']), settings)}"
-                ". Make the loader as it was, or start without the state."
+                f"The state belongs to other data or settings: {_differences(state['settings'], settings)}. "
+                "Make the loader as it was, or start without the state."
             )
         epoch, units, step, into_step, step_units = (_count(state[key]) for key in _COUNTS)
         skip = frozenset(map(_count, state["skip"]))
@@ -71,7 +71,8 @@ def _count(value: Any) -> int:
     return value
 
 
-def _differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
+def _differences(saved_json: str, current: dict[str, Any]) -> str:
+    saved = orjson.loads(saved_json)
     differences = [
         f"{key} was {_spelled(saved, key)} and is {_spelled(current, key)}"
         for key in {**saved, **current}

@@ -64,5 +64,8 @@ def _check(
         if notes[missing_note(column)] == documents:
             found = next((f" The fields found: {outcome.fields}." for outcome in outcomes if outcome.fields), "")
             raise InputError(f"No record of {inputs} has the metadata field {name!r}.{found} Check its name.")
+    if notes["without_text"] + notes["empty_text"] == documents:
+        message = f"No record of {inputs} has any text in its text field. Check the field's name."
+        warnings.warn(message, TokenloomWarning, stacklevel=2)
     if fault:
         warnings.warn(summary, TokenloomWarning, stacklevel=2)
