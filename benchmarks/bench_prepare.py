@@ -1,7 +1,7 @@
-"""JSON Lines to GPT-2 ids on disk: the whole `tokenloom prepare` command, beside its peers and the bare tokenizer.
+"""JSON Lines to ids on disk: the whole `tokenloom prepare` command, beside its peers and the bare tokenizer.
 
 Every contender is a fresh process that may use all cores, and starts with nothing cached but the input and the
-tokenizer. The ids of each are compared with tokenloom's.
+tokenizer. The ids of each are compared with tokenloom's. The slow contenders get only the input's first 40 MB.
 """
 
 import argparse
@@ -11,14 +11,20 @@ import os
 import shutil
 import sys
 import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 from harness import MB, WORK, Spread, print_table, python_source, run_command
 
 MODEL = "openai-community/gpt2"
+BERT = "sentence-transformers/all-MiniLM-L6-v2"
 EOS = 50256
+PART_MEGABYTES = 40
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 OUT = WORK / "prepare"
 PEERS = {"gigatoken": "datasets.map with gigatoken", "tokenizers": "datasets.map with tokenizers"}
+PEER_ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 def encoder(engine, definition):
@@ -53,21 +59,50 @@ def run_datasets(engine, definition, source):
     print(json.dumps([file["filename"] for file in data.cache_files]))
 
 
-def run_bare(definition, source):
-    """One core's seconds inside the tokenizer alone: no start-up, parsing or writing."""
-    import gigatoken
+def run_bare(engine, definition, source, share):
+    """One core's share of the texts, and its seconds inside the tokenizer: no start-up, parsing or writing."""
+    import numpy as np
 
-    fast, seconds = gigatoken.Tokenizer(definition), 0.0
+    if engine == "gigatoken":
+        import gigatoken
+
+        encode, ids_of = gigatoken.Tokenizer(definition).encode, lambda ids: np.append(ids, EOS)
+    else:
+        import tokenizers
+
+        reference = tokenizers.Tokenizer.from_file(definition)
+        reference.no_truncation()
+        reference.no_padding()
+        reference.encode_special_tokens = True
+        encode, ids_of = lambda text: reference.encode_batch_fast([text]), lambda rows: np.array(rows[0].ids)
+    seconds = checksum = 0
     with open(source, "rb") as lines:
-        for line in lines:
+        for line in islice(lines, int(share), None, CORES):
             text = json.loads(line)["text"]
             started = time.perf_counter()
-            fast.encode(text)
+            result = encode(text)
             seconds += time.perf_counter() - started
-    print(seconds)
+            checksum += zlib.crc32(ids_of(result).astype(np.uint16))
+    print(json.dumps([seconds, checksum]))
 
 
-def require_same_ids(corpus, arrow_files):
+def bare_rate(engine, definition, source, corpus):
+    """The MB/s of a process a core, all at once."""
+    import numpy as np
+
+    def run(share):
+        command = [sys.executable, __file__, "bare", engine, definition, source, share]
+        return json.loads(run_command(command, env=PEER_ENVIRONMENT).output)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        seconds, checksums = zip(*pool.map(run, range(CORES)), strict=True)
+    if sum(checksums) != sum(zlib.crc32(corpus[index].astype(np.uint16)) for index in range(len(corpus))):
+        raise AssertionError(f"the ids differ from those of {engine} alone")
+    return source.stat().st_size / MB / (sum(seconds) / CORES)
+
+
+def require_same_ids(corpus, arrow_files, source):
+    """The peer's `source` is the corpus's input, or the start of it."""
     import numpy as np
     import pyarrow as pa
 
@@ -78,8 +113,16 @@ def require_same_ids(corpus, arrow_files):
                 if not np.array_equal(ids.values.to_numpy(), corpus[count]):
                     raise AssertionError(f"document {count} differs from the peer's")
                 count += 1
-    if count != len(corpus):
-        raise AssertionError(f"the peer has {count} documents and tokenloom {len(corpus)}")
+    with source.open("rb") as lines:
+        if count != sum(1 for _ in lines):
+            raise AssertionError(f"the peer has {count} documents, which is not one a line")
+
+
+def first_part(source):
+    part = WORK / "prepare-part.jsonl"
+    with source.open("rb") as lines:
+        part.write_bytes(b"".join(lines.readlines(PART_MEGABYTES * MB)))
+    return part
 
 
 def afresh(command, folder, **options):
@@ -101,30 +144,35 @@ def main():
 
     compileall.compile_dir(os.path.dirname(tl.__file__), quiet=1)  # As an installer does, and did for the peers.
     source, folder = python_source(arguments.megabytes), WORK / "corpus-prepare"
-    definition = hf_hub_download(MODEL, "tokenizer.json")
-    tl.prepare(iter(["Fetch the tokenizer."]), folder, tokenizer=MODEL)
-    size = source.stat().st_size
-    command = [sys.executable, "-m", "tokenloom", "prepare", "--tokenizer", MODEL, "-o", folder]
-    ours = [afresh([*command, source], folder) for _ in range(arguments.repeats)]
-    speed = Spread.of([size / cost.seconds for cost in ours]).median
-    rows = []
+    part, definitions, rows = first_part(source), {}, []
+    for model in (MODEL, BERT):
+        definitions[model] = hf_hub_download(model, "tokenizer.json")
+        tl.prepare(iter(["Fetch the tokenizer."]), folder, tokenizer=model)
 
-    def report(name, costs, size=size):
-        rate = Spread.of([size / MB / cost.seconds for cost in costs])
+    def command(model, path):
+        return [sys.executable, "-m", "tokenloom", "prepare", "--tokenizer", model, "-o", folder, path]
+
+    def report(name, path, costs, ours=None):
+        rate = Spread.of([path.stat().st_size / MB / cost.seconds for cost in costs])
         cpu, peak = Spread.of([cost.cpu_seconds for cost in costs]), max(cost.peak_bytes for cost in costs)
-        rows.append([name, f"{rate:.1f}", f"{speed / MB / rate.median:.2f}", f"{cpu.median:.1f}", peak // MB])
+        ratio = f"{ours / rate.median:.2f}" if ours else ""
+        rows.append([name, path.stat().st_size // MB, f"{rate:.1f}", ratio, f"{cpu.median:.1f}", peak // MB])
+        return rate.median
 
-    report("tokenloom prepare", ours)
-    rerun = run_command([*command, source])
+    def report_bare(name, engine, model, path, ours):
+        rate = bare_rate(engine, definitions[model], path, tl.Corpus.open(folder))
+        rows.append([name, path.stat().st_size // MB, f"{rate:.1f}", f"{ours / rate:.2f}", "", ""])
+
+    costs = [afresh(command(MODEL, source), folder) for _ in range(arguments.repeats)]
+    ours = report("GPT-2: tokenloom prepare", source, costs)
+    rerun = run_command(command(MODEL, source))
     for engine in arguments.peers:
-        peer = [sys.executable, __file__, "datasets", engine, definition, source]
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
-        repeats = arguments.repeats if engine == "gigatoken" else 1
-        costs = [afresh(peer, OUT, env=environment) for _ in range(repeats)]
-        require_same_ids(tl.Corpus.open(folder), json.loads(costs[-1].output))
-        report(PEERS[engine], costs)
-    bare = size / float(run_command([sys.executable, __file__, "bare", definition, source]).output)
-    rows.append(["gigatoken alone, one core, encoding only", f"{bare / MB:.1f}", f"{speed / bare:.2f}", "", ""])
+        path, repeats = (source, arguments.repeats) if engine == "gigatoken" else (part, 1)
+        peer = [sys.executable, __file__, "datasets", engine, definitions[MODEL], path]
+        costs = [afresh(peer, OUT, env=PEER_ENVIRONMENT) for _ in range(repeats)]
+        require_same_ids(tl.Corpus.open(folder), json.loads(costs[-1].output), path)
+        report(f"GPT-2: {PEERS[engine]}", path, costs, ours)
+    report_bare("GPT-2: gigatoken alone, encoding only", "gigatoken", MODEL, source, ours)
     if arguments.scale:
         OUT.mkdir(exist_ok=True)
         with (large := OUT / "large.jsonl").open("wb") as out:
@@ -132,12 +180,15 @@ def main():
                 with source.open("rb") as part:
                     shutil.copyfileobj(part, out)
             os.fsync(out.fileno())
-        costs = [afresh([*command, large], folder)]
-        report(f"tokenloom prepare, {arguments.scale} times the input", costs, size * arguments.scale)
+        name = f"GPT-2: tokenloom prepare, {arguments.scale} times the input"
+        report(name, large, [afresh(command(MODEL, large), folder)])
+    ours = report("BERT: tokenloom prepare", part, [afresh(command(BERT, part), folder)])
+    report_bare("BERT: tokenizers alone, encoding only", "tokenizers", BERT, part, ours)
     for leftover in (OUT, folder):
         shutil.rmtree(leftover, ignore_errors=True)
-    header = ["", "MB/s", "tokenloom's speed over this", "CPU seconds", "Peak MB, all processes"]
-    print_table(f"Preparing {size / MB:.0f} MB of Python source with GPT-2 on {CORES} cores", header, rows)
+    part.unlink()
+    header = ["", "Input MB", "MB/s", "tokenloom's speed over this", "CPU seconds", "Peak MB, all processes"]
+    print_table(f"Preparing Python source on {CORES} cores", header, rows)
     print(f"\nA rerun with unchanged input takes {rerun.seconds:.2f} s.")
 
 
