@@ -172,3 +172,30 @@ def test_parquet_keeps_masks_and_metadata_and_other_formats_warn(tmp_path, monke
     assert tl.prepare(path, tmp_path / "again", record=tl.Tokens(), eos=EOS).fingerprint == corpus.fingerprint
     with pytest.warns(tl.TokenloomWarning, match="no loss mask"):
         export(corpus, "nanogpt", tmp_path / "out")
+
+
+def test_a_cut_datatrove_file_without_an_index_is_caught_by_its_metadata(tmp_path):
+    path, ids = tmp_path / "a.ds", np.array(joined(DOCUMENTS), "<u2")
+    for newline in ("\n", "\r\n"):
+        (tmp_path / "a.ds.metadata").write_text(f"gpt2|2\n{len(ids)}\n1 kT", newline=newline)
+        ids.tofile(path)
+        assert listed(tl.Corpus.open(path, eos_id=EOS)) == DOCUMENTS
+        ids[:-1].tofile(path)
+        with pytest.raises(tl.CorruptCorpus, match=r"a\.ds\.metadata says"):
+            tl.Corpus.open(path, eos_id=EOS)
+
+
+def test_the_empty_files_of_an_idle_datatrove_task_need_no_width(tmp_path):
+    write_datatrove(tmp_path / "0.ds", DOCUMENTS, dtype="uint32")
+    for name in ("1.ds", "1.ds.index"):
+        (tmp_path / name).touch()
+    assert listed(tl.Corpus.open(tmp_path)) == DOCUMENTS
+
+
+def test_an_export_is_named_so_that_it_opens_again(tmp_path):
+    corpus = stored_corpus(tmp_path / "corpus", DOCUMENTS)
+    for name in ("a.bin", "b.idx"):
+        paths = export(corpus, "megatron", tmp_path / name)
+        assert [path.name for path in paths] == [f"{name[0]}.bin", f"{name[0]}.idx"]
+    with pytest.raises(tl.ConfigError, match="name as well as their folder"):
+        export(corpus, "megatron", f"{tmp_path}/")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -33,11 +35,14 @@ def export(view: View, format: str, prefix: str, overwrite: bool, advance: Advan
             raise ConfigError(f"{format} files cannot hold {view.store.contents.kind}. Use --format parquet.")
         if view.store.masked:
             _warn(f"{format} files have no loss mask, so every token will be scored. --format parquet keeps it.")
+    prefix = re.sub(r"\.(bin|idx|parquet)$", "", prefix)
+    if os.path.basename(prefix) in ("", ".", ".."):
+        raise ConfigError(f"-o takes the files' name as well as their folder, such as {Path(prefix, 'train')}.")
     paths: list[Path] = []
     with ExitStack() as stack:
 
         def create(ending: str) -> BinaryIO:
-            paths.append(Path(prefix.removesuffix(ending) + ending).expanduser())
+            paths.append(Path(prefix + ending).expanduser())
             if paths[-1].exists() and not overwrite:
                 raise ConfigError(f"{paths[-1]} exists. Give another prefix, or --overwrite.")
             return stack.enter_context(atomic_file(paths[-1]))
