@@ -6,6 +6,8 @@ import torch
 import transformers
 from reference import IGNORE, stored_corpus
 from trainers.tiny import (
+    SIZES,
+    VOCAB,
     all_rows,
     assert_same_weights,
     documents_of,
@@ -232,6 +234,16 @@ def test_other_data_goes_the_stock_way(tmp_path):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("kind", [transformers.AutoModelForMaskedLM, transformers.AutoModelForSequenceClassification])
+def test_a_model_that_is_not_causal_gets_no_next_token_loss(tmp_path, kind):
+    torch.manual_seed(0)
+    model = kind.from_config(transformers.BertConfig(vocab_size=VOCAB, **SIZES["llama"]))
+    with pytest.raises(tl.ConfigError, match="no causal language model"):
+        train(tmp_path, tl.Padded(CORPUS), model)
+    own = {"compute_loss_func": lambda outputs, labels, num_items_in_batch: outputs.logits.sum()}
+    assert train(tmp_path, tl.Padded(CORPUS), model, parts=own, max_steps=1).state.global_step == 1
+
+
 def test_what_would_train_wrongly_is_refused(tmp_path):
     with pytest.raises(tl.ConfigError, match="cannot keep packed documents apart"):
         train(tmp_path, PACKED, model_of("mamba"))
@@ -243,6 +255,10 @@ def test_what_would_train_wrongly_is_refused(tmp_path):
         train(tmp_path, tl.Loader(PACKED, 1, batch_first=False))
     with pytest.raises(tl.ConfigError, match="gives no batches"):
         train(tmp_path, PACKED, rows=99, dataloader_drop_last=True)
+    with pytest.raises(tl.ConfigError, match="Give a layout of it"):
+        train(tmp_path, CORPUS)
+    with pytest.raises(tl.ConfigError, match="no list of layouts"):
+        Trainer(model_of(), hf_arguments(tmp_path)).evaluate([PACKED, PACKED])
     (tmp_path / "pairs").mkdir()
     pairs = tl.Padded(stored_corpus(tmp_path / "pairs", documents_of(4), boundaries=[2] * 4))
     with pytest.raises(tl.ConfigError, match="rejected answers"):

@@ -47,6 +47,7 @@ class Probe:
         if weight.is_meta:
             raise ConfigError(f"{self._name} has no weights yet, so it cannot be tried. Load or initialise it first.")
         self.dtype, self._device = weight.dtype, weight.device
+        self._precision = torch.finfo(self.dtype if self.dtype.is_floating_point else torch.bfloat16).eps
         # Low ids are special or unused in many vocabularies, and may have equal embeddings.
         size = getattr(embedding, "num_embeddings", None) or (len(weight) if weight.ndim == 2 else 16)
         self._ids = range(size // 8, max(size // 2, 2))
@@ -94,6 +95,17 @@ class Probe:
                 return f"it raises {_brief(error)}"
         return None
 
+    def require_causal(self) -> None:
+        """Refuse a model that sees later tokens, or that has no logits for each token."""
+        ids = self._packed()["input_ids"]
+        with self._unchanged():
+            first, second = (self._logits(each) for each in (ids, torch.cat([ids[:, :1], ids.flip(0)[:, 1:]], 1)))
+        if first.ndim != 3 or _distance(first[:, 0], second[:, 0]) > 16 * self._precision * float(first.abs().max()):
+            raise ConfigError(
+                f"{self._name} is no causal language model, so a next-token loss would teach it nothing. Give "
+                "compute_loss_func, or override compute_loss."
+            )
+
     def _fault_of(self, form: Form) -> str | None:
         batch = self._packed()
         ids = batch["input_ids"]
@@ -106,11 +118,10 @@ class Probe:
         # Without boundaries, the same change shows how large a leak would be in this model.
         joined, joined_changed = (self._logits(tokens)[watched] for tokens in (ids, others))
         alone = self._logits(ids[watched].view(len(_WATCHED), _SEEN)).flatten(0, 1)
-        precision = torch.finfo(self.dtype if self.dtype.is_floating_point else torch.bfloat16).eps
         scale, full_leak = float(alone.abs().max()), _distance(joined, joined_changed)
-        if not _distance(packed, changed) <= min(16 * precision * scale, full_leak / 8):
+        if not _distance(packed, changed) <= min(16 * self._precision * scale, full_leak / 8):
             return "they see each other"
-        if not _distance(packed, alone) <= max(16 * precision, _ROUNDING) * scale:
+        if not _distance(packed, alone) <= max(16 * self._precision, _ROUNDING) * scale:
             return "a document's logits differ from those it has alone"
         if full_leak == 0:
             message = (

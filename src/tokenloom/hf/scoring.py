@@ -9,6 +9,7 @@ import torch
 import transformers
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 
+from tokenloom.corpus.corpus import Corpus
 from tokenloom.errors import ConfigError
 from tokenloom.hf.inputs import ModelInputs, is_isolated
 from tokenloom.hf.probe import Probe, summed_loss
@@ -16,8 +17,18 @@ from tokenloom.loading.batch import Batch
 from tokenloom.loading.fill import IGNORE
 from tokenloom.loading.handover import for_evaluation, is_data
 from tokenloom.loading.loader import Loader
+from tokenloom.preparing.stream import Stream
 
 _LOSS_INPUTS = ("labels", "shift_labels", "num_items_in_batch")
+
+
+def is_ours(data: Any) -> bool:
+    """Whether the data is a layout or a loader. Their near misses would fail deep inside the stock collator."""
+    if isinstance(data, Corpus | Stream):
+        raise ConfigError(f"A {type(data).__name__} has no rows yet. Give a layout of it, such as Packed(data, 1024).")
+    if isinstance(data, list | tuple) and data and is_data(data[0]):
+        raise ConfigError("The Trainer takes no list of layouts. Give a Mix of them, or a dict as eval_dataset.")
+    return is_data(data)
 
 
 @dataclass(eq=False)
@@ -37,17 +48,17 @@ class ScoringTrainer(transformers.Trainer):
 
     _evaluation: _Evaluation | None = None
     _inputs: ModelInputs | None = None
-    _scales_loss = True
+    _scales_loss = _known_causal = True
     _tried: Any = None
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(data, str):
             data = self.eval_dataset[data]  # type: ignore[index]
-        return self.get_test_dataloader(data) if is_data(data) else super().get_eval_dataloader(eval_dataset)
+        return self.get_test_dataloader(data) if is_ours(data) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if not is_data(test_dataset):
+        if not is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
         return for_evaluation(self._loader_of(test_dataset, self.args.eval_batch_size), *self._ranks())
 
@@ -60,6 +71,9 @@ class ScoringTrainer(transformers.Trainer):
         if self._scales_loss and not smoothing and self.compute_loss_func is None:
             outputs = model(**inputs)
             return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+        if not self._known_causal and self.compute_loss_func is None:
+            Probe(self.model).require_causal()
+            self._known_causal = True
         outputs = model(**{key: inputs[key] for key in inputs if key not in _LOSS_INPUTS})
         labels, divisor = inputs["labels"], inputs["num_items_in_batch"]
         if self.compute_loss_func is not None:
@@ -117,7 +131,7 @@ class ScoringTrainer(transformers.Trainer):
             isolate = is_isolated(inputs)
             if self._inputs is None or self._tried is not self.model or (isolate and self._inputs.form is None):
                 self._inputs, self._tried = ModelInputs.of(self.model, isolate), self.model
-                self._scales_loss = Probe(self.model).loss_fault() is None
+                self._scales_loss = self._known_causal = Probe(self.model).loss_fault() is None
             inputs = self._inputs(inputs.to(self.args.device))
         prepared = super()._prepare_inputs(inputs)
         return inputs._with(prepared) if isinstance(inputs, Batch) else prepared
@@ -143,7 +157,7 @@ class ScoringTrainer(transformers.Trainer):
     def _loader_of(self, data: Any, batch_size: int, **settings: Any) -> Loader:
         """The user's loader, or one for a layout under the trainer's arguments."""
         device = self.args.device if self.args.dataloader_pin_memory else None
-        loader = data if isinstance(data, Loader) else Loader(data, batch_size, device=device, **settings)
+        loader = data if isinstance(data, Loader) else Loader(data, batch_size, world_size=1, device=device, **settings)
         if not loader._output.batch_first:
             raise ConfigError("transformers takes rows first, and this loader has batch_first=False. Leave it out.")
         own_loss = self.compute_loss_func is not None or type(self).compute_loss is not ScoringTrainer.compute_loss

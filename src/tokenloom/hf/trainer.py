@@ -14,14 +14,13 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from tokenloom.arrays import ceil_div
 from tokenloom.errors import ConfigError, StateMismatch
-from tokenloom.hf.scoring import ScoringTrainer
+from tokenloom.hf.scoring import ScoringTrainer, is_ours
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.handover import (
     batches_in,
     batches_left,
     batches_per_step,
     for_training,
-    is_data,
     load_own_state,
     reads_stream,
     state_of_all_ranks,
@@ -46,7 +45,7 @@ class Trainer(ScoringTrainer):
     """The number of the step that is being trained, and the position before it."""
 
     def get_train_dataloader(self) -> Any:
-        if not is_data(self.train_dataset):
+        if not is_ours(self.train_dataset):
             return super().get_train_dataloader()
         args, sampling = self.args, self.args.train_sampling_strategy
         given = self._loader_of(
@@ -97,7 +96,7 @@ class Trainer(ScoringTrainer):
     def _validate_args(self) -> None:
         # The stock check wants a length of the data, which only its loader has.
         given = self.train_dataset
-        self.train_dataset = None if is_data(given) else given
+        self.train_dataset = None if is_ours(given) else given
         super()._validate_args()
         self.train_dataset = given
 
