@@ -153,11 +153,26 @@ def share_rows_within_groups(folder, rank):
     torch.save(rows, folder / f"groups-{rank}.pt")
 
 
+def partition_within_groups(folder, rank):
+    """Three processes as two data-parallel ranks: first with one model on two of them, then with one left out."""
+    layout, ranks = tl.Padded(stream_of(sorted(folder.glob("*.jsonl")), partition=True)), (min(rank, 1), 2)
+    with mock.patch.object(DataModule, "_ranks", return_value=ranks):
+        data = DataModule(layout, layout, batch_size=4, shuffle=False)
+        loaders = {"train": data.train_dataloader(), "valid": data.val_dataloader()}
+    trainer = Trainer(model_of(), hf_arguments(folder / "groups", per_device_eval_batch_size=4))
+    with mock.patch.object(Trainer, "_ranks", return_value=ranks):
+        loaders["hf"], group = trainer.get_eval_dataloader(layout), dist.new_group([0, 1])
+        if rank < 2:
+            loaders["group"] = trainer.get_eval_dataloader(tl.Loader(layout, 4, group=group))
+    found = {name: [(segments_of(batch), batch.loss_divisor) for batch in loader] for name, loader in loaders.items()}
+    torch.save(found, folder / f"subgroups-{rank}.pt")
+
+
 def in_own_process(job, folder, rank, world_size):
     """A fork pays for no imports, and can be killed without ending the launch."""
     if (child := os.fork()) == 0:
         try:
-            signal.alarm(SECONDS_A_JOB)
+            os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(world_size)
             loader = None
             if job.trainer == "lightning" and job.data == "rows":
                 # As in a script that Lightning itself launches: nothing tells of other ranks yet.
@@ -165,8 +180,11 @@ def in_own_process(job, folder, rank, world_size):
                     loader = loader_of(job.data, folder, world_size)
             store = folder / f"{'-'.join(job)}-{world_size}.store"
             dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
+            signal.alarm(SECONDS_A_JOB)
             if job.data == "groups":
                 share_rows_within_groups(folder, rank)
+            elif job.data == "subgroups":
+                partition_within_groups(folder, rank)
             else:
                 run(job, folder, rank, world_size, loader)
             dist.barrier()
@@ -182,5 +200,6 @@ if __name__ == "__main__":
     # Whatever a first model and optimizer import is imported before the forks.
     torch.optim.SGD(model_of().parameters())
     gc.freeze()
-    for listed in json.loads(sys.argv[2]):
-        in_own_process(Job(*listed), Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    for world_size, listed in json.loads(sys.argv[2]):
+        if (rank := int(os.environ["RANK"])) < world_size:
+            in_own_process(Job(*listed), Path(sys.argv[1]), rank, world_size)

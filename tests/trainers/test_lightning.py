@@ -256,6 +256,25 @@ def test_several_evaluation_loaders_run_whole_and_unshuffled(shape):
     assert module.passes == [[(0, n) for n in range(3)] + [(1, n) for n in range(5)]]
 
 
+def test_evaluation_keeps_the_batches_that_training_drops_as_undersized():
+    data = DataModule(
+        valid=PADDED, test=tl.Loader(PADDED, max_tokens=24, min_batch_size=3), max_tokens=24, min_batch_size=3
+    )
+    for batches in (data.val_dataloader(), data.test_dataloader()):
+        assert sorted(document for batch in batches for document in batch.documents) == list(range(len(CORPUS)))
+
+
+@pytest.mark.parametrize(("data", "settings"), [({"accumulate": 4}, {}), ({}, {"accumulate_grad_batches": 4})])
+def test_evaluation_batches_are_no_larger_than_those_of_accumulated_training(data, settings):
+    data = DataModule(PADDED, PADDED, global_batch_size=8, **data)
+    assert fit(data, max_epochs=1, limit_val_batches=1, **settings).passes == [[(0, 0), (0, 1)]]
+
+
+def test_overfitting_trains_on_the_same_batches_in_every_epoch():
+    module = fit(DataModule(PADDED, batch_size=2), max_epochs=3, overfit_batches=2)
+    assert module.rows == steps_of(tl.Loader(PADDED, 2, shuffle=False))[:2] * 3
+
+
 def test_attributes_survive_a_cast_to_bfloat16():
     class Checking(Bigram):
         def training_step(self, batch, index):
@@ -315,6 +334,8 @@ def test_mistakes_are_named():
         DataModule(PADDED, max_token=2)
     with pytest.raises(tl.ConfigError, match="how large a batch is"):
         DataModule(PADDED)
+    with pytest.raises(tl.ConfigError, match="eval_batch_size=0"):
+        DataModule(PADDED, batch_size=2, eval_batch_size=0)
     with pytest.raises(tl.ConfigError, match="make a layout from a split"):
         DataModule.from_corpus(CORPUS, PADDED, batch_size=2)
     with pytest.raises(tl.ConfigError, match="no training data"):

@@ -1,4 +1,4 @@
-"""Real ranks under torchrun: one launch on two, whose jobs are also killed, and one on three, which resumes them."""
+"""Real ranks under torchrun: jobs on two of one launch's ranks, which are also killed, and resumed on all three."""
 
 import json
 from functools import cache
@@ -14,6 +14,7 @@ from trainers.tiny import (
     mean_loss,
     model_of,
     steps_of,
+    stream_of,
     text_files,
     trained_on,
     uneven_corpus,
@@ -34,9 +35,10 @@ def folder(tmp_path_factory):
     text_files(folder, [24, 7])
     runs = [(data, "whole") for data in [*DATA, "partition"]] + [(data, "killed") for data in [*RESUMED, "partition"]]
     on_two = [Job(trainer, *run) for trainer in TRAINERS for run in [*runs, ("partition", "resumed")]]
-    torchrun(2, jobs.__file__, folder, json.dumps([*on_two, Job("hf", "groups", "whole")]))
+    on_two.append(Job("hf", "groups", "whole"))
     on_three = [Job(trainer, data, "resumed") for trainer in TRAINERS for data in RESUMED]
-    torchrun(3, jobs.__file__, folder, json.dumps(on_three))
+    on_three.append(Job("hf", "subgroups", "whole"))
+    torchrun(3, jobs.__file__, folder, json.dumps([(2, job) for job in on_two] + [(3, job) for job in on_three]))
     return folder
 
 
@@ -133,3 +135,14 @@ def test_the_ranks_of_a_tensor_parallel_group_get_the_same_rows(folder):
         assert (first[name, (2, 1)], second[name, (2, 1)]) == ([0, 1, 4], [2, 3])
     assert first["hf"] == second["hf"] == [0, 1, 2, 3, 4]
     assert first["predicted"] == second["predicted"] == 5
+
+
+@pytest.mark.parametrize("name", ["train", "valid", "hf", "group"])
+def test_a_stream_is_partitioned_among_data_parallel_ranks_that_are_not_all_processes(folder, name):
+    first, second, third = (torch.load(folder / f"subgroups-{rank}.pt").get(name) for rank in range(3))
+    assert third == (None if name == "group" else second)
+    steps = [rows + others for (rows, _), (others, _) in zip(first, second, strict=True)]
+    layout = tl.Padded(stream_of(sorted(folder.glob("*.jsonl"))))
+    assert sorted(row for rows in steps for row in rows) == sorted(all_rows(layout))
+    divisors = [sum(len(targets) for row in rows for _, targets in row) / 2 for rows in steps]
+    assert [divisor for _, divisor in first] == [divisor for _, divisor in second] == divisors

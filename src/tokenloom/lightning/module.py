@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import lightning.pytorch as pl
 
-from tokenloom.checks import require_choice
+from tokenloom.checks import require_choice, require_int
 from tokenloom.corpus.corpus import Corpus
 from tokenloom.errors import ConfigError, StateMismatch, TokenloomWarning
 from tokenloom.layouts.layout import Layout
@@ -25,6 +25,7 @@ from tokenloom.loading.handover import (
     is_data,
     state_of_all_ranks,
     undo_averaging,
+    unshuffled,
 )
 from tokenloom.loading.loader import Loader
 from tokenloom.loading.ranks import find_rank
@@ -57,6 +58,8 @@ class DataModule(pl.LightningDataModule):
         super().__init__()
         for name in settings:
             require_choice("a setting of DataModule", name, _SETTINGS)
+        if eval_batch_size is not None:
+            require_int("eval_batch_size", eval_batch_size)
         self.train, self.valid, self.test, self.predict = train, valid, test, predict
         self.batch_size, self.eval_batch_size, self._settings = batch_size, eval_batch_size, settings
         self._progress: Progress | None = None
@@ -66,7 +69,7 @@ class DataModule(pl.LightningDataModule):
                     raise ConfigError(
                         f"{stage} holds a {type(data).__name__}. Give a Loader, or a layout such as Padded(corpus)."
                     )
-                self._loader(stage, data, (0, 1))
+                self._loader(stage, data)
 
     @classmethod
     def from_corpus(
@@ -133,7 +136,9 @@ class DataModule(pl.LightningDataModule):
             raise ConfigError("This DataModule has no training data. Give train= a layout.")
         trainer, ranks = self.trainer, self._ranks()
         accumulate = 1 if trainer is None else accumulation_of(trainer)
-        given = each(partial(self._loader, "train", ranks=ranks), self.train)
+        given = each(partial(self._loader, "train"), self.train)
+        if trainer is not None and trainer.overfit_batches:  # type: ignore[attr-defined]
+            given = each(unshuffled, given)
         loaders = each(lambda loader: for_training(loader, *ranks, accumulate, "accumulate_grad_batches"), given)
         if trainer is None or trainer.state.fn != "fit":
             return loaders
@@ -213,17 +218,20 @@ class DataModule(pl.LightningDataModule):
                 )
             return []
         ranks = self._ranks()
-        loaders = each(partial(self._loader, stage, ranks=ranks), getattr(self, stage))
+        loaders = each(partial(self._loader, stage, world_size=ranks[1]), getattr(self, stage))
         return each(lambda loader: WholePass(for_evaluation(loader, *ranks)), loaders)
 
-    def _loader(self, stage: str, data: Any, ranks: tuple[int, int]) -> Loader:
+    def _loader(self, stage: str, data: Any, world_size: int = 1) -> Loader:
+        """The user's loader, or one for a layout in a single process. The trainer's ranks get copies of it."""
         if isinstance(data, Loader):
             return data
-        settings, (rank, world_size) = {"batch_size": self.batch_size, **self._settings}, ranks
+        settings = {"batch_size": self.batch_size, **self._settings}
         if stage != "train":
-            settings.pop("accumulate", None)
+            # A whole step's rows, which training takes in several batches, may not fit in memory.
+            accumulate = settings.pop("accumulate", None) or (accumulation_of(self.trainer) if self.trainer else 1)
             step_rows = settings.pop("global_batch_size", None)
-            rows = self.eval_batch_size or self.batch_size or (step_rows and max(step_rows // world_size, 1))
+            share = step_rows and max(step_rows // (world_size * accumulate), 1)
+            rows = self.eval_batch_size or self.batch_size or share
             if stage == "predict":
                 # Sorting by length, which a token budget does too, would change the order.
                 settings["group_by_length"] = False
@@ -231,7 +239,7 @@ class DataModule(pl.LightningDataModule):
                     rows = max(budget // (getattr(data, "length", None) or self.longest_document or budget), 1)
             if rows:
                 settings.update(batch_size=rows, max_tokens=None, min_batch_size=1)
-        return Loader(data, rank=rank, world_size=world_size, **settings)
+        return Loader(data, world_size=1, **settings)
 
     def _ranks(self) -> tuple[int, int]:
         if self.trainer is None:

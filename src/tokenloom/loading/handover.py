@@ -10,6 +10,7 @@ from tokenloom.errors import ConfigError, StateMismatch
 from tokenloom.layouts.layout import Layout
 from tokenloom.loading.batch import Batch
 from tokenloom.loading.loader import Loader
+from tokenloom.loading.partition import WHOLE_JOB
 from tokenloom.loading.settings import Settings
 
 
@@ -43,9 +44,13 @@ def for_training(loader: Loader, rank: int, world_size: int, accumulate: int, na
 
 def for_evaluation(loader: Loader, rank: int, world_size: int) -> Loader:
     """A copy that gives every row, unshuffled."""
-    given = loader._settings
-    settings = replace(given, rank=rank, world_size=world_size, shuffle=False, drop_last=False, skip=())
-    return _copy(loader, replace(settings, global_batch_size=None, accumulate=None))
+    settings = replace(loader._settings, rank=rank, world_size=world_size, global_batch_size=None, accumulate=None)
+    return _copy(loader, replace(settings, shuffle=False, drop_last=False, skip=(), min_batch_size=1))
+
+
+def unshuffled(loader: Loader) -> Loader:
+    """A copy whose epochs all begin with the same rows."""
+    return _copy(loader, replace(loader._settings, shuffle=False))
 
 
 def batches_per_step(loader: Loader) -> int:
@@ -108,6 +113,7 @@ def undo_averaging(loader: Loader, batches: int) -> None:
 
 
 def _copy(loader: Loader, settings: Settings) -> Loader:
-    copy = Loader.__new__(type(loader))
-    copy._open(settings.checked(), loader._output)
+    copy, ranks = Loader.__new__(type(loader)), getattr(loader._schedule.plan, "ranks", None)
+    same_ranks = ranks is not None and (ranks.rank, ranks.world_size) == (settings.rank, settings.world_size)
+    copy._open(settings.checked(), loader._output, ranks.group if ranks and same_ranks else WHOLE_JOB)
     return copy

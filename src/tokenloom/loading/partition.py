@@ -21,6 +21,9 @@ from tokenloom.loading.ranks import find_rank
 from tokenloom.loading.schedule import Block, Schedule
 from tokenloom.loading.settings import Settings
 
+WHOLE_JOB = "whole job"
+"""In place of a group: every process iterates, as under a trainer, and those that hold one model share a rank."""
+
 
 def open_schedule(settings: Settings, group: Any) -> Schedule:
     """This rank's steps: its slice of every rank's rows, or the rows of its own partition."""
@@ -55,19 +58,23 @@ class _Ranks:
     def __init__(self, rank: int, world_size: int, group: Any) -> None:
         distributed: Any = sys.modules.get("torch.distributed")
         ready = distributed is not None and distributed.is_available() and distributed.is_initialized()
-        if not ready or find_rank(None, None, group) != (rank, world_size):
+        if not ready or (group is not WHOLE_JOB and find_rank(None, None, group) != (rank, world_size)):
             raise ConfigError(
                 f"partition=True needs a process group in which this is rank {rank} of {world_size}, since no rank "
                 "knows when the others end or how much they score. Call init_process_group first, and give group= if "
                 "it is not the default one. Or leave partition out, which needs no group."
             )
         self.rank, self.world_size, self._distributed = rank, world_size, distributed
-        self._group = group.get_group() if hasattr(group, "get_group") else group
+        self.group = group.get_group() if hasattr(group, "get_group") else group
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.world_size
-        self._distributed.all_gather_object(values, value, self._group)
-        return values
+        """One value for each rank."""
+        group = None if self.group is WHOLE_JOB else self.group
+        reports: list[Any] = [None] * self._distributed.get_world_size(group)
+        self._distributed.all_gather_object(reports, (self.rank, value), group)
+        # Of the processes that share a rank, one that has failed, and so reports a message, speaks for all.
+        values = dict(sorted(reports, key=lambda report: isinstance(report[1], str)))
+        return [values[rank] for rank in range(self.world_size)]
 
 
 class _Partition(Plan):
