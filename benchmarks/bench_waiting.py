@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader
 
 import tokenloom as tl
 
-ROWS, STEP_SECONDS, STEPS, WARM_UP, REPEATS = 64, 0.010, 200, 10, 5
+# The loader plans 256 such steps at once, so that many hold one pause for planning, as a long run does.
+ROWS, STEP_SECONDS, STEPS, WARM_UP, REPEATS = 64, 0.010, 256, 10, 5
 
 
 def with_labels(table):
