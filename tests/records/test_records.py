@@ -148,3 +148,8 @@ def test_a_sliced_table_gives_its_own_rows(prepare):
 def test_bad_settings_are_refused_at_once(make):
     with pytest.raises(tl.ConfigError):
         make()
+
+
+def test_empty_cells_are_counted(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\nTotal,\n")
+    assert tl.prepare(tmp_path / "a.csv", tmp_path / "c", tokenizer="bytes").notes == {"empty_text": 1}

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ class Text(Record):
         if lines_of_a_file and self.split == "file" and not any(texts.values()):
             tally.dropped["blank_file"] += len(texts)  # An empty file has no line to mark.
             texts = {}
+        if not tokenizer._reads_lines and not self.keep_blank and (empty := countOf(texts.values(), "")):
+            tally.notes["empty_text"] += empty
         rows, (values, offsets) = tally.tokenize(texts, tokenizer.encode_documents)
         for row in texts.keys() - rows if lines_of_a_file and tally.faults else ():
             batch.lines[row] += _lines_before_fault(texts[row], tokenizer)
