@@ -115,3 +115,8 @@ def test_breaking_out_of_a_loop_leaves_no_thread():
         if batch.step == 20:
             break
     assert set(threading.enumerate()) <= before
+
+
+def test_a_dataloader_around_a_loader_says_what_to_use():
+    with pytest.raises(TypeError, match="Rows"):
+        list(DataLoader(tl.Loader(LAYOUTS["chunks"], 2), batch_size=None))

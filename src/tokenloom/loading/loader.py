@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -128,6 +128,12 @@ class Loader:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(
+            "A Loader cannot be indexed, and needs no DataLoader. Iterate it, use loader.batch_at(step), or give a "
+            "DataLoader Rows(layout)."
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         if self._delivered is not self._start and self._settings.shuffle:
