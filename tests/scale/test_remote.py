@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -151,12 +152,26 @@ def test_a_refusal_and_a_wrong_address_are_told_at_once(served):
         tl.Corpus.open(url)
 
 
-def test_an_unknown_protocol_and_a_password_in_the_address(serve, tmp_path):
-    with pytest.raises(tl.ConfigError, match="fsspec"):
-        tl.Corpus.open("nosuchstore://corpus")
-    with pytest.raises(tl.ConfigError) as raised:
-        tl.Corpus.open(serve(tmp_path).url.replace("//", "//me:secret@"))
-    assert "secret" not in str(raised.value)
+def test_what_waiting_cannot_mend_is_told_at_once(bucket, serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_RETRY_SECONDS", "20")
+    (untrusted := serve(tmp_path)).use_tls(tmp_path)
+    for url in ("nosuchstore://corpus", "s3://my bucket/corpus", "http://127.0.0.1:port/corpus", untrusted.url):
+        with pytest.raises(tl.ConfigError, match="fsspec"):
+            tl.Corpus.open(url)
+    monkeypatch.setenv("AWS_PROFILE", "misspelt")
+    sys.modules["s3fs"].S3FileSystem.clear_instance_cache()
+    with pytest.raises(tl.ConfigError, match="misspelt"):
+        tl.Corpus.open(f"{bucket.url}/corpus")
+
+
+@pytest.mark.parametrize("fault", [None, "403", "503"])
+def test_an_error_shows_neither_the_password_nor_the_signature_in_an_address(serve, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("TOKENLOOM_RETRY_SECONDS", "0.2")
+    (proxy := serve(tmp_path)).outage = fault
+    url = proxy.url.replace("//", "//me:hidden@") + "?v=1&sig=hidden"
+    with pytest.raises(tl.TokenloomError) as raised:
+        tl.Corpus.open(url)
+    assert "hidden" not in "".join(traceback.format_exception(raised.value))
 
 
 @pytest.mark.parametrize(

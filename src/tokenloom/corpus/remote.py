@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,13 +16,12 @@ from tokenloom.corpus.file_cache import SIZE_VARIABLE, FileCache
 from tokenloom.corpus.folder import REMEDY, Folder
 from tokenloom.corpus.manifest import MANIFEST, MAX_MANIFEST_BYTES, UNFINISHED, ManifestFile, StoredFile
 from tokenloom.corpus.mapping import map_file
-from tokenloom.corpus.transfer import Transfer, WrongBytes
+from tokenloom.corpus.transfer import Transfer, WrongBytes, without_secrets
 from tokenloom.errors import ConfigError, CorruptCorpus
 from tokenloom.sources.files import without_query
 
 _REQUEST_BYTES = 64 << 20  # Twice a shard's usual size, so that a file is one request.
 _MANIFEST_BYTES_EXPECTED = 32 << 20
-_PASSWORD = re.compile(r"(?<=://)[^/]*:[^/]*@")
 
 
 class RemoteFolder(Folder):
@@ -33,7 +31,7 @@ class RemoteFolder(Folder):
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self.location = _PASSWORD.sub("", without_query(url)).rstrip("/")
+        self.location = without_secrets(without_query(url)).rstrip("/")
         self.cache, self._transfer = FileCache(), Transfer(url, self.location)
 
     def __reduce__(self) -> tuple[Any, ...]:

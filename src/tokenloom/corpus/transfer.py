@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import random
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -22,6 +23,11 @@ _FEWEST_ATTEMPTS = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _BYTES_A_TIME_LIMIT = 8 << 20
 _POLL_SECONDS = 0.05
+_SECRETS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|\?[\w-]+=[^\s']*")
+_HOPELESS = re.compile(
+    r"^(Value|ParamValidation|(No|Partial)Credentials)Error|^ProfileNotFound|^InvalidU(RL|rl)|CERTIFICATE_VERIFY_FAILED"
+)
+"""Faults of the address or the settings. They go by name, since the clients that define them are optional."""
 _T = TypeVar("_T")
 
 
@@ -34,19 +40,23 @@ class Transfer:
 
     def __init__(self, url: str, location: str) -> None:
         self._url, self._location = url, location
-        self._process, self._store = os.getpid(), store_of(url)
+        self._process, self._client = os.getpid(), store_of(url)
+
+    @property
+    def _store(self) -> tuple[Any, str]:
+        if self._process != os.getpid():  # A client does not survive a fork.
+            self._process, self._client = os.getpid(), store_of(self._url)
+        return self._client
 
     def read(self, name: str, start: int, end: int, stop: Event, size: int | None = None) -> bytes:
         """Bytes `start` to `end` of a file, or as many as it has, in one attempt. `size` is how many to expect."""
-        if self._process != os.getpid():  # A client does not survive a fork.
-            self._process, self._store = os.getpid(), store_of(self._url)
         store, root = self._store
         # A web address may end in a signature for the whole folder.
         folder = without_query(root)
         path = f"{folder.rstrip('/')}/{name}{root[len(folder) :]}"
         if not store.async_impl:
             return bytes(store.cat_file(path, start=start, end=end))
-        seconds = patience_seconds() / 4 * (1 + (end - start if size is None else size) / _BYTES_A_TIME_LIMIT)
+        seconds = time_limit(end - start if size is None else size)
         deadline = time.monotonic() + seconds
         # The blocking call could not be interrupted, and leaving a loop would wait for it.
         request = asyncio.run_coroutine_threadsafe(store._cat_file(path, start=start, end=end), store.loop)
@@ -62,7 +72,7 @@ class Transfer:
 
     def persist(self, name: str, attempt: Callable[[], _T], stop: Event) -> _T:
         """Repeat `attempt` until it works, or is known not to."""
-        started, wrong, patience = time.monotonic(), 0, patience_seconds()
+        started, wrong, patience = time.monotonic(), 0, _patience()
         for number in count(1):
             try:
                 return attempt()
@@ -72,17 +82,18 @@ class Transfer:
                 if (wrong := wrong + 1) == _FEWEST_ATTEMPTS:
                     raise
             except Exception as error:  # Each store's client has exceptions of its own.
-                cause = f"{type(error).__name__}: {error}"
-                if _is_refusal(error):
+                cause = without_secrets(described := f"{type(error).__name__}: {error}")
+                shown = error if cause == described else None  # A traceback would give them away.
+                if _is_refusal(error) or _HOPELESS.search(cause):
                     raise ConfigError(
-                        f"{self._location}/{name} may not be read ({cause}). Check the address, and the credentials "
-                        "and endpoint in fsspec's configuration or the environment."
-                    ) from error
+                        f"{self._location}/{name} may not be read ({cause:.300}). Check the address, and the "
+                        "credentials and endpoint in fsspec's configuration or the environment."
+                    ) from shown
                 if (spent := time.monotonic() - started) > patience and number >= _FEWEST_ATTEMPTS:
                     raise TokenloomError(
                         f"{self._location}/{name} could not be read in {number} attempts over {spent:.0f} s ({cause}). "
                         f"Nothing is lost: go on once the store answers, or wait longer with {PATIENCE_VARIABLE}."
-                    ) from error
+                    ) from shown
             # Hosts that failed together should not all come back together.
             pause = min(_FIRST_PAUSE * 2 ** min(number, 20), _LONGEST_PAUSE, patience / 4)
             if stop.wait(pause * random.SystemRandom().uniform(0.5, 1)):
@@ -96,11 +107,20 @@ def _is_past_the_end(error: Any) -> bool:
 
 
 def _is_refusal(error: Any) -> bool:
-    unsigned = type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError")
-    return unsigned or isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+    return isinstance(error, PermissionError) or getattr(error, "status", None) in (400, 401, 403, 405, 410)
 
 
-def patience_seconds() -> float:
+def without_secrets(text: str) -> str:
+    """A text less the passwords and the queries of the addresses in it."""
+    return _SECRETS.sub("", text)
+
+
+def time_limit(size: int) -> float:
+    """The seconds that one request for so many bytes may take."""
+    return _patience() / 4 * (1 + size / _BYTES_A_TIME_LIMIT)
+
+
+def _patience() -> float:
     """How long a failing request is repeated."""
     text = os.environ.get(PATIENCE_VARIABLE) or _DEFAULT_PATIENCE
     try:

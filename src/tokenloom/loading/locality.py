@@ -62,7 +62,7 @@ def warn_of_thrashing(layout: Layout, shuffle: bool | str | None) -> None:
             f"With shuffle={shuffle!r}, about {needed / 1e6:,.1f} MB of remote files are in use at once, and the cache "
             f"holds {limit / 1e6:,.1f} MB, so they will be fetched over and over. {remedy}."
         )
-        warnings.warn(message, TokenloomWarning, stacklevel=5)
+        warnings.warn(message, TokenloomWarning, stacklevel=6)
 
 
 def _bytes_in_use(layout: Layout, view: View, shuffle: bool | str | None) -> int:

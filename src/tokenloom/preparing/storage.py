@@ -7,11 +7,11 @@ from threading import Event
 from typing import Any
 
 from tokenloom.corpus.fetching import fetch_together
-from tokenloom.corpus.transfer import PATIENCE_VARIABLE, Transfer, patience_seconds
+from tokenloom.corpus.transfer import PATIENCE_VARIABLE, Transfer, time_limit
 from tokenloom.errors import ConfigError, TokenloomError
 from tokenloom.sources.files import is_url, is_web, store_of
 
-_BYTES_A_TIME_LIMIT = 8 << 20
+_SMALL_FILE_BYTES = 8 << 20
 _LISTING_BYTES = 64 << 20  # A listing may have hundreds of pages, so it gets the time of a large file.
 
 
@@ -51,7 +51,7 @@ class Storage(Transfer):
     def get(self, name: str, most: int, stop: Event | None = None) -> bytes:
         """The start of a small file."""
         stop = stop or Event()
-        return self.persist(name, partial(self.read, name, 0, most, stop, _BYTES_A_TIME_LIMIT), stop)
+        return self.persist(name, partial(self.read, name, 0, most, stop, _SMALL_FILE_BYTES), stop)
 
     def details(self, name: str) -> dict[str, Any]:
         """What the store says of a file now."""
@@ -73,7 +73,7 @@ class Storage(Transfer):
         return f"{self._store[1].rstrip('/')}/{name}".rstrip("/")
 
     def _request(self, method: str, name: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
-        store, seconds = self._store[0], patience_seconds() / 4 * (1 + size / _BYTES_A_TIME_LIMIT)
+        store, seconds = self._store[0], time_limit(size)
 
         def attempt() -> Any:
             store.invalidate_cache()
