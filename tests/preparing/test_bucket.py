@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from preparing.helpers import OPTIONS, account, write_mixed_inputs
+from reference import all_rows, numpy_loader
 from servers import bucket, s3_server  # noqa: F401
 
 import tokenloom as tl
@@ -67,9 +68,10 @@ def test_a_prefix_that_is_no_corpus_is_never_written_to(prepare, write, store, p
     assert len(prepare("a.jsonl", store.corpus + "-2/")) == 1
 
 
-def test_a_missing_bucket_is_named(prepare, write, store):
-    with pytest.raises(tl.ConfigError, match="does not exist"):
-        prepare(write("a.jsonl", ["a"]), f"{store.url}-none/corpus")
+@pytest.mark.parametrize(("ending", "words"), [("-none", "does not exist"), (" 2", "Invalid bucket name")])
+def test_a_wrong_bucket_is_named_at_once(prepare, write, store, ending, words):
+    with pytest.raises(tl.ConfigError, match=words):
+        prepare(write("a.jsonl", ["a"]), f"{store.url}{ending}/corpus")
 
 
 def test_workers_and_parts_read_from_a_bucket_and_write_to_it(prepare, store, monkeypatch):
@@ -119,6 +121,24 @@ def test_passing_faults_are_retried(prepare, write, rows, store, monkeypatch, on
     store.proxy.fail(*faults)
     assert rows(prepare(inputs, store.corpus)) == [(f"{inputs}/a.jsonl", 1, "a")]
     assert not store.proxy.faults
+
+
+def test_a_stream_retries_resumes_from_a_local_copy_and_refuses_a_replaced_file(write, store, monkeypatch):
+    def loader(inputs):
+        return numpy_loader(tl.Chunks(tl.Stream(inputs, tokenizer="bytes"), 2), 1)
+
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    local, inputs = loader(write("in/a.jsonl", ["one", "two"])), store.upload("in", "in")
+    expected, store.proxy.only = all_rows(local), "in/a.jsonl"
+    local.set_epoch(0), next(iter(local))
+    store.proxy.fail(*["cut"] * 6)
+    (resumed := loader(inputs)).load_state_dict(local.state_dict())
+    assert all_rows(resumed) == expected[1:]
+    assert not store.proxy.faults
+    store.request("PUT", "in/a.jsonl", b'{"text":"a longer file, which is not cut at the old size"}\n')
+    with pytest.raises(tl.InputError, match="changed while"):
+        all_rows(resumed)
+    assert len(all_rows(loader(inputs))) > len(expected)
 
 
 @pytest.mark.parametrize(("fault", "remedy"), [("503", "Wait for the store"), ("403", "credentials")])

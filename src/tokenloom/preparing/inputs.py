@@ -1,4 +1,4 @@
-"""Input files as `prepare` needs them: the same on every machine, unchanged while read, and patient in a bucket."""
+"""Input files that are the same on every machine, unchanged while read, and patient in a bucket."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LEAST_REQUEST, _MOST_REQUEST = 1 << 20, 16 << 20
 _CHANGED = "This file changed while it was being read. Run again once it is complete."
 
 
-def find_inputs(inputs: Any, exclude: str) -> list[InputFile] | None:
+def find_inputs(inputs: Any, exclude: str | None = None) -> list[InputFile] | None:
     """The files that `inputs` names, as they are now, or None if it is an iterable of records."""
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
     names = (os.fspath(item) for item in given if isinstance(item, str | os.PathLike))
@@ -33,7 +33,7 @@ def find_inputs(inputs: Any, exclude: str) -> list[InputFile] | None:
         with suppress(ConfigError):  # A list of texts may hold anything.
             store_of(url)[0].invalidate_cache()  # fsspec remembers listings, and with them old versions.
     files = find_files(inputs, exclude=exclude)
-    return files and [_BucketFile(**vars(file)) if is_in_bucket(file.location) else file for file in files]
+    return files and [BucketFile(**vars(file)) if is_in_bucket(file.location) else file for file in files]
 
 
 def stored_path(file: InputFile) -> str:
@@ -94,14 +94,24 @@ class _PlainData(pickle.Pickler):
         return NotImplemented
 
 
-class _BucketFile(InputFile):
+class BucketFile(InputFile):
+    """A file in an object store, whose reads are retried."""
+
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        folder, _, name = self.location.rpartition("/")
-        storage = Storage(folder, folder)
-        with reporting(self.path), io.BufferedReader(_Ranges(storage, name, self)) as stream:
+        """The bytes as stored. Leaving checks that they were all of the version that was found."""
+        with reporting(self.path), io.BufferedReader(_Ranges(self)) as stream:
             yield stream
-            _require_same_version(storage, name, self)
+            self.require_same_version()
+
+    def require_same_version(self) -> None:
+        """Ask the store whether the file was replaced since it was found."""
+        storage, name = _place_of(self)
+        with reporting(self.path):
+            details = {key.lower(): value for key, value in storage.details(name).items()}
+        # A listing and a single file's details give times to different precision, so only these two are compared.
+        if details["size"] != self.size or str(details.get("etag") or "").strip('"') not in self.stamp:
+            raise InputError(_CHANGED, self.path)
 
     def content_hash(self) -> str:
         """The store's word for the version saves a download of every input."""
@@ -111,8 +121,8 @@ class _BucketFile(InputFile):
 class _Ranges(io.RawIOBase):
     """Reads by ranges that grow while reading goes on, so that a small piece costs little and a large one is fast."""
 
-    def __init__(self, storage: Storage, name: str, file: InputFile) -> None:
-        self._storage, self._name, self._file = storage, name, file
+    def __init__(self, file: BucketFile) -> None:
+        (self._storage, self._name), self._file = _place_of(file), file
         self._position = self._start = self._run = 0
         self._held = memoryview(b"")
 
@@ -147,15 +157,13 @@ class _Ranges(io.RawIOBase):
                 if len(data) != stop - start:
                     raise EOFError("the answer has the wrong length")
             except EOFError:
-                _require_same_version(self._storage, self._name, self._file)
+                self._file.require_same_version()
                 raise
             return data
 
         self._start, self._held = start, memoryview(self._storage.persist(self._name, attempt, Event()))
 
 
-def _require_same_version(storage: Storage, name: str, file: InputFile) -> None:
-    # A listing and a single file's details give times to different precision, so only these two are compared.
-    details = {key.lower(): value for key, value in storage.details(name).items()}
-    if details["size"] != file.size or str(details.get("etag") or "").strip('"') not in file.stamp:
-        raise InputError(_CHANGED, file.path)
+def _place_of(file: InputFile) -> tuple[Storage, str]:
+    folder, _, name = file.location.rpartition("/")
+    return Storage(folder, folder), name

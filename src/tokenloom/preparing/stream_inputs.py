@@ -10,7 +10,8 @@ import xxhash
 from tokenloom.corpus.digest import digest_json
 from tokenloom.errors import ConfigError, InputError
 from tokenloom.preparing.identity import identity_of
-from tokenloom.sources import ITERABLE, Block, InputFile, Piece, Reading, find_files
+from tokenloom.preparing.inputs import BucketFile, find_inputs
+from tokenloom.sources import ITERABLE, Block, InputFile, Piece, Reading
 from tokenloom.sources.files import is_url, reporting
 from tokenloom.sources.units import _parts
 
@@ -60,7 +61,7 @@ class Inputs(ABC):
 def open_inputs(inputs: Any) -> Inputs:
     """What the user's `inputs` stand for."""
     is_function = callable(inputs) and not hasattr(inputs, "__iter__") and not hasattr(inputs, "__getitem__")
-    files = None if is_function else find_files(inputs)
+    files = None if is_function else find_inputs(inputs)
     return Records(inputs, is_function) if files is None else Files(files)
 
 
@@ -73,7 +74,8 @@ class Files(Inputs):
 
     def digest(self) -> str:
         if (self.size or 0) <= HASHED_WHOLE_BYTES:
-            hashes = [file.content_hash() for file in self.files]
+            # By their bytes even in a bucket, so that a copy elsewhere resumes.
+            hashes = [InputFile.content_hash(file) for file in self.files]
         else:
             hashes = [_hash_of_start(file) for file in self.files[:: len(self.files) // _SAMPLED_FILES + 1]]
         return digest_json([[[file.size, file.format, file.compression] for file in self.files], hashes])
@@ -87,6 +89,8 @@ class Files(Inputs):
             for index, piece in enumerate(pieces):
                 place = [number, dealt, index]
                 if (dealt + index) % share.world_size == share.rank and place >= start[:3]:
+                    if isinstance(piece.file, BucketFile):
+                        piece.file.require_same_version()
                     self._require_unchanged(number)
                     for part, (source, size) in enumerate(_sources(piece, reading)):
                         if [*place, part] >= start:
