@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +21,7 @@ SHARDS, SHARD_TOKENS, LENGTH, BATCH_SIZE = 96, 1 << 20, 1024, 32
 CORPUS_BYTES = 2 * SHARDS * SHARD_TOKENS
 CACHE_BYTES = CORPUS_BYTES // 3
 LATENCY = 0.05
+LITDATA_CHUNK_SHARDS = (1, 4)
 
 
 def shard_ids(number):
@@ -57,14 +59,15 @@ def in_step(batches, rank, world_size):
             time.sleep(0.001)
 
 
-def write_litdata(folder, chunk_shards):
+def write_litdata(folder):
     from litdata.streaming import Cache, TokensLoader
 
-    cache = Cache(folder, chunk_size=int(chunk_shards) * SHARD_TOKENS, item_loader=TokensLoader())
-    for number in range(SHARDS):
-        cache[number] = shard_ids(number)
-    cache.done()
-    cache.merge()
+    for shards in LITDATA_CHUNK_SHARDS:
+        cache = Cache(f"{folder}/litdata-{shards}", chunk_size=shards * SHARD_TOKENS, item_loader=TokensLoader())
+        for number in range(SHARDS):
+            cache[number] = shard_ids(number)
+        cache.done()
+        cache.merge()
 
 
 def read_litdata(url, ahead):
@@ -109,12 +112,14 @@ def main():
         def epoch(python, jobs, cache_bytes=CACHE_BYTES, whole=True):
             """Run jobs side by side on an empty cache: first batch, tokens/s, times the bytes delivered, requests."""
             proxy.served.clear()
-            with tempfile.TemporaryDirectory(dir=work) as cache:
+            with tempfile.TemporaryDirectory(dir=work) as cache, ExitStack() as stack:
                 own = environment | {"TOKENLOOM_CACHE": cache, "TOKENLOOM_CACHE_SIZE": str(cache_bytes), "HOME": cache}
                 (Path(cache) / "steps").write_bytes(bytes(8 * len(jobs)))
                 commands = [[python, __file__, *map(str, job)] for job in jobs]
                 running = [subprocess.Popen(command, env=own, stdout=subprocess.PIPE) for command in commands]
-                results = [json.loads(process.communicate()[0].splitlines()[-1]) for process in running]
+                for process in running:
+                    stack.callback(process.kill)  # The others would wait for ever for a rank that failed.
+                results = [json.loads(process.communicate(timeout=180)[0].splitlines()[-1]) for process in running]
             firsts, seconds, counts, totals = zip(*results, strict=True)
             assert not whole or (sum(counts), sum(totals)) == expected
             return (
@@ -130,7 +135,7 @@ def main():
 
         write_tokenloom(folder / "ours")
         ours, block = ["read_tokenloom", bucket.upload(folder / "ours")], '"block"'
-        runs = [epoch(sys.executable, [[*ours, block]]) for _ in range(3)]
+        runs = [epoch(sys.executable, [[*ours, block]])]
         roomy = [epoch(sys.executable, [[*ours, block]], 3 * CORPUS_BYTES) for _ in range(3)]
         rows = [
             row("block shuffle", runs),
@@ -141,9 +146,10 @@ def main():
             row("full shuffle, cache holds all", [epoch(sys.executable, [[*ours, "true"]], 3 * CORPUS_BYTES)]),
         ]
         best = 0.0
-        for chunk_shards in (1, 4) if PEERS.exists() else ():
+        if PEERS.exists():
+            subprocess.run([PEERS, __file__, "write_litdata", folder], env=environment, check=True)
+        for chunk_shards in LITDATA_CHUNK_SHARDS if PEERS.exists() else ():
             theirs = folder / f"litdata-{chunk_shards}"
-            subprocess.run([PEERS, __file__, "write_litdata", theirs, str(chunk_shards)], env=environment, check=True)
             url = bucket.upload(theirs, theirs.name)
             for ahead in (16 // chunk_shards, 32 // chunk_shards):
                 run = epoch(PEERS, [["read_litdata", url, ahead]])

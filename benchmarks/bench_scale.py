@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from scale.synthetic import anonymous_bytes, drop_from_page_cache, sparse_corpus
 
 import tokenloom as tl
-from tokenloom.corpus.shard import NPY_HEADER_BYTES
+from tokenloom.corpus.manifest import NPY_HEADER_BYTES
 from tokenloom.layouts.plan import Dealing
 from tokenloom.loading.planning import make_plan
 

@@ -7,8 +7,7 @@ import numpy as np
 
 import tokenloom as tl
 from tokenloom.corpus.digest import RunDigest, digest_json
-from tokenloom.corpus.manifest import MANIFEST, Manifest, ShardEntry, StoredFile
-from tokenloom.corpus.shard import NPY_HEADER_BYTES
+from tokenloom.corpus.manifest import MANIFEST, NPY_HEADER_BYTES, Manifest, ShardEntry, StoredFile
 from tokenloom.documents import Contents
 
 
