@@ -1,11 +1,13 @@
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from reference import corpus_of, random_documents, random_masks
+from servers import web_server
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import tokenloom as tl
@@ -117,6 +119,45 @@ def test_a_folder_without_a_tokenizer_scores_a_corpus(tmp_path):
     assert result.bytes == len("".join(TEXTS).encode()) - 2
 
 
+def test_a_corpus_and_raw_text_are_told_apart_on_a_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "cache"))
+    score = partial(tl.perplexity, model=Recurrent(257), length=8, tokenizer="bytes")
+    expected = score(tl.prepare(TEXTS[:1], tmp_path / "corpus", tokenizer="bytes"))
+    for name in ("a.txt", "a.tokens"):
+        (tmp_path / name).write_text(TEXTS[0])
+    with web_server(tmp_path) as server:
+        for name in ("corpus", "corpus/", "a.txt", "a.tokens"):
+            assert score(f"{server.url}/{name}") == expected, name
+    assert score(f"file://{tmp_path}/corpus") == score(f"file://{tmp_path}/a.tokens") == expected
+
+
+def test_another_tools_files_end_their_documents_as_the_tokenizer_does(tmp_path):
+    score = partial(tl.perplexity, model=Recurrent(257), length=8)
+    corpus, path = tl.prepare(TEXTS, tmp_path / "corpus", tokenizer="bytes"), tmp_path / "other" / "val.bin"
+    path.parent.mkdir()
+    np.concatenate(list(corpus)).astype("<u2").tofile(path)
+    expected = score(corpus)
+    for inputs in (path, [str(path)], path.parent, path.with_suffix(""), path.with_name("*.bin")):
+        assert score(inputs, tokenizer="bytes") == expected
+    assert score(path, eos_id=corpus.eos_id).loss == expected.loss
+    assert score(path, dtype="uint16").loss == score(corpus, across_documents=True).loss
+    path.with_name("input.txt").write_text(TEXTS[0])
+    with pytest.raises(tl.ConfigError, match=r"both val\.bin and input\.txt"):
+        score(path.parent)
+
+
+@pytest.mark.parametrize("first", ["", "~nobody is here", "a\0b", "word " * 999, "nowhere://a is no address"])
+def test_texts_that_no_path_could_spell_are_scored(first):
+    result = tl.perplexity([first, *TEXTS], Recurrent(257), 64, tokenizer="bytes")
+    assert result.targets == len("".join([first, *TEXTS]).encode())
+
+
+def test_a_vocabulary_has_no_leading_space_to_discount(tmp_path):
+    (tmp_path / "vocab.txt").write_text("The\ncat\n<eos>\n")
+    vocab = tl.Vocab.from_file(tmp_path / "vocab.txt", lowercase=True)
+    assert tl.perplexity(["Cat cat"], Recurrent(3), tokenizer=vocab).bytes == len("cat ")
+
+
 def test_the_models_modes_come_back_also_after_an_error():
     model, corpus = Recurrent(9).train(), corpus_of([[2, 3, 4, 1]])
     model.cell.eval()
@@ -148,6 +189,7 @@ def test_a_length_or_a_corpus_that_the_model_cannot_read_is_refused(distilgpt2, 
         ({"inputs": TEXTS}, "tokenizer="),
         ({"inputs": corpus_of([[1], [1]])}, "no token to score"),
         ({"record": tl.Text("body")}, "already prepared"),
+        ({"eos_id": 1}, "only to another tool's"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
@@ -14,8 +13,8 @@ import numpy as np
 from tokenloom.arrays import Ints
 from tokenloom.checks import require_flags, require_int
 from tokenloom.corpus.corpus import Corpus
-from tokenloom.corpus.manifest import MANIFEST
 from tokenloom.errors import ConfigError
+from tokenloom.evaluation.stored import are_corpora, are_token_files
 from tokenloom.facts import Facts
 from tokenloom.layouts.windows import Windows
 from tokenloom.loading.batch import Batch
@@ -23,10 +22,12 @@ from tokenloom.loading.fill import IGNORE
 from tokenloom.loading.loader import Loader
 from tokenloom.preparing.prepare import prepare
 from tokenloom.tokenizing import Tokenizer, load_tokenizer
+from tokenloom.tokenizing.vocab import Vocab
 
 _USUAL_LENGTH = 1024
 _BATCH_LOGITS = 1 << 26
 _DOCUMENTS_READ_AT_ONCE = 1 << 16
+_FOR_TOKEN_FILES = {"eos_id", "dtype"}
 
 
 def perplexity(
@@ -40,7 +41,7 @@ def perplexity(
     device: Any = None,
     tokenizer: Any = None,
     progress: bool | None = None,
-    **preparing: Any,
+    **reading: Any,
 ) -> Facts:
     """Score `inputs` in overlapping windows. Returns `perplexity`, `bits_per_byte`, `loss` and `targets`.
 
@@ -48,7 +49,7 @@ def perplexity(
     for. The result also has `bytes`, and the `length` and `stride` that were used. Each process scores everything.
 
     Args:
-        inputs: A corpus or its folder, or anything that `prepare` reads. Texts get their end token, as in `prepare`.
+        inputs: A corpus, or anything that `Corpus.open` or `prepare` reads. Texts get their end token, as in `prepare`.
         model: A hub name, a folder, or a PyTorch module from ids to logits. A module is left as it was found.
         length: The tokens in a window. By default 1,024, or the model's positions if it has fewer.
         stride: How far apart windows start. By default half the length.
@@ -57,7 +58,7 @@ def perplexity(
         device: By default a module's own; for a name or a folder, a GPU if there is one.
         tokenizer: The model's tokenizer, if it is not stored with the model.
         progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
-        preparing: Further arguments of `prepare`, such as `record`.
+        reading: Further arguments of `prepare`, such as `record`; or for another tool's files, `eos_id` and `dtype`.
     """
     require_flags(across_documents=across_documents, progress=False if progress is None else progress)
     for name, value in {"length": length, "stride": stride, "batch_size": batch_size}.items():
@@ -67,9 +68,13 @@ def perplexity(
         from tokenloom.evaluation.scoring import scorer_of
     except ModuleNotFoundError as error:
         raise ConfigError(f'perplexity needs {error.name}. Install it with `pip install ".[torch]"`.') from None
-    corpus = _stored_corpus(inputs)
-    if corpus is not None and preparing:
-        raise ConfigError(f"{min(preparing)} applies to raw input, and this corpus is already prepared. Leave it out.")
+    parts = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    foreign = are_token_files(parts)
+    stored = foreign or are_corpora(parts)
+    if stored and (unused := reading.keys() - _FOR_TOKEN_FILES):
+        raise ConfigError(f"{min(unused)} applies to raw input, and this corpus is already prepared. Leave it out.")
+    if not foreign and (unused := reading.keys() & _FOR_TOKEN_FILES):
+        raise ConfigError(f"{min(unused)} applies only to another tool's token files. Leave it out.")
     with ExitStack() as stack:
         scorer = stack.enter_context(scorer_of(model, device))
         length = length or min(scorer.positions or _USUAL_LENGTH, _USUAL_LENGTH)
@@ -78,15 +83,17 @@ def perplexity(
             raise ConfigError(
                 f"length={length} is beyond the {scorer.positions:,} positions of {scorer.name}. Give at most that."
             )
-        if corpus is None:
+        if stored:
+            known = _models_tokenizer(tokenizer, scorer.location)
+            corpus = Corpus.open(parts, tokenizer=known, **reading) if foreign else _joined(parts)
+            known = _agreed_tokenizer(corpus, known)
+        else:
             if tokenizer is None and scorer.location is None:
                 raise ConfigError(f"{scorer.name} does not say which tokenizer it uses. Give tokenizer=, or a corpus.")
             folder = stack.enter_context(TemporaryDirectory(prefix="tokenloom-", ignore_cleanup_errors=True))
             tokenizer = scorer.location if tokenizer is None else tokenizer
-            corpus = prepare(inputs, folder, tokenizer=tokenizer, progress=progress, **preparing)
+            corpus = prepare(inputs, folder, tokenizer=tokenizer, progress=progress, **reading)
             known = corpus.tokenizer
-        else:
-            known = _agreed_tokenizer(corpus, tokenizer, scorer.location)
         if corpus._view.store.contents.kind == "vectors":
             raise ConfigError("This corpus holds vectors, which have no perplexity. Give one of tokens.")
         windows = Windows(corpus, length, stride, across_documents=across_documents, shift=True)
@@ -113,29 +120,23 @@ def perplexity(
         )
 
 
-def _stored_corpus(inputs: Any) -> Corpus | None:
-    """The corpus that `inputs` names, or None for raw input."""
-    parts = inputs if isinstance(inputs, list | tuple) else [inputs]
-    if not parts or not all(isinstance(part, Corpus) or _is_corpus_folder(part) for part in parts):
-        return None
+def _joined(parts: list[Any]) -> Corpus:
     corpora = [part if isinstance(part, Corpus) else Corpus.open(part) for part in parts]
     return corpora[0] if len(corpora) == 1 else Corpus.concat(corpora)
 
 
-def _is_corpus_folder(path: Any) -> bool:
-    return isinstance(path, str | os.PathLike) and os.path.isfile(os.path.join(os.path.expanduser(path), MANIFEST))
-
-
-def _agreed_tokenizer(corpus: Corpus, given: Any, location: str | None) -> Tokenizer | None:
-    """The tokenizer of the corpus and of the model, as far as either is known."""
-    if given is None and location is None:
-        return corpus.tokenizer
+def _models_tokenizer(given: Any, location: str | None) -> Tokenizer | None:
+    if given is not None:
+        return load_tokenizer(given)
     try:
-        tokenizer = load_tokenizer(location if given is None else given)
-    except ConfigError:
-        if given is not None:
-            raise
-        # Checkpoints are often saved without their tokenizer.
+        return None if location is None else load_tokenizer(location)
+    except ConfigError:  # Checkpoints are often saved without their tokenizer.
+        return None
+
+
+def _agreed_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> Tokenizer | None:
+    """The tokenizer of the corpus and of the model, as far as either is known."""
+    if tokenizer is None:
         return corpus.tokenizer
     if corpus._view.store.contents.vocabulary not in (None, tokenizer.vocabulary_digest):
         raise ConfigError(
@@ -151,12 +152,11 @@ def _scored_bytes(windows: Windows, tokenizer: Tokenizer, counts: Ints) -> int:
     total = sum(len(piece) * count for piece, count in zip(pieces, counts.tolist(), strict=False))
     # A sentencepiece tokenizer puts a space before each text, which is no byte of it.
     word = next((piece.strip().decode() for piece in pieces if piece.strip().isalpha()), "")
-    if not b"".join(pieces[token] for token in tokenizer.encode(word)).startswith(b" "):
+    if isinstance(tokenizer, Vocab) or not b"".join(pieces[token] for token in tokenizer.encode(word)).startswith(b" "):
         return total
     empty, spaced = np.zeros((2, max(len(pieces), len(counts))), bool)
     empty[: len(pieces)], spaced[: len(pieces)] = [not p for p in pieces], [p.startswith(b" ") for p in pieces]
-    for first in range(0, view.num_documents, _DOCUMENTS_READ_AT_ONCE):
-        offsets = view.offsets(first, min(first + _DOCUMENTS_READ_AT_ONCE, view.num_documents))
+    for _, offsets in view.offset_groups(_DOCUMENTS_READ_AT_ONCE):
         starts = offsets[:-1][np.diff(offsets) > 1]
         ones = np.ones_like(starts)
         words = starts + empty[view.read(starts, ones)]  # A start token may come first.

@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-import orjson
 from typer import Argument, Option
 
 import tokenloom
-from tokenloom.cli import encoding
+from tokenloom.cli import encoding, options
+from tokenloom.report.console import print_json
 
 
 def perplexity(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="A corpus, or files, folders, globs or URLs.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="A corpus, token files, or what prepare reads.")],
     model: Annotated[str, Option(metavar="NAME", help="A causal language model: a hub name or a folder.")],
     length: Annotated[int | None, Option(help="The tokens in a window.", show_default="up to 1024")] = None,
     stride: Annotated[int | None, Option(help="How far apart windows start.", show_default="half the length")] = None,
@@ -27,17 +27,21 @@ def perplexity(
     settings: encoding.SetOption = None,
     transform: encoding.TransformOption = None,
     on_error: encoding.OnErrorOption = "raise",
+    eos_id: options.EosIdOption = None,
+    dtype: options.DtypeOption = None,
     progress: Annotated[bool | None, Option(help="Show a progress bar.", show_default="in a terminal")] = None,
-    json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    json: options.JsonOption = False,
 ) -> None:
     """Measure a model's perplexity, with each token scored exactly once. The tokenizer is the model's by default."""
-    preparing = {
+    reading = {
         "record": encoding.record_from(record, settings, field=field, split=split),
         "transform": encoding.transform_from(transform),
         "on_error": on_error,
         "parse_special": parse_special,
+        "eos_id": eos_id,
+        "dtype": dtype,
     }
-    usual = {"record": tokenloom.Text(), "transform": None, "on_error": "raise", "parse_special": False}
+    usual = {"record": tokenloom.Text(), "on_error": "raise", "parse_special": False}
     result = tokenloom.perplexity(
         encoding.as_paths(inputs),
         model,
@@ -48,11 +52,11 @@ def perplexity(
         device=device,
         tokenizer=tokenizer,
         progress=progress,
-        **{name: value for name, value in preparing.items() if value != usual[name]},
+        **{name: value for name, value in reading.items() if value != usual.get(name)},
         **encoding.special_tokens(eos=eos, bos=bos),
     )
     if json:
-        print(orjson.dumps(result).decode())
+        print_json(result)
         return
     for name, value in result.items():
         print(

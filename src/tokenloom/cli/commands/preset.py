@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-import orjson
 from typer import Argument, Option
 
 from tokenloom import presets
+from tokenloom.cli import options
 from tokenloom.presets.recipes import RECIPES
+from tokenloom.report.console import print_json
 from tokenloom.terminal import printable
 
 
@@ -22,7 +23,7 @@ def preset(
     cache_dir: Annotated[str | None, Option(metavar="DIR", help="Where downloads and corpora are kept.")] = None,
     drop_newlines: Annotated[bool, Option("--drop-newlines", help="Leave out enwik8's line feeds.")] = False,
     progress: Annotated[bool | None, Option(help="Show progress bars.", show_default="in a terminal")] = None,
-    json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    json: options.JsonOption = False,
 ) -> None:
     """Make the corpora of a classic benchmark, and print where they are."""
     corpora = presets.load(
@@ -46,7 +47,7 @@ def preset(
         for split, corpus in corpora.items()
     }
     if json:
-        print(orjson.dumps({"name": name, "vocab_size": size, "cutoffs": cutoffs, "splits": splits}).decode())
+        print_json({"name": name, "vocab_size": size, "cutoffs": cutoffs, "splits": splits})
         return
     print(f"{name}: {size:,} ids" + (f", adaptive-softmax cutoffs {cutoffs}" if cutoffs else ""))
     for split, facts in splits.items():
