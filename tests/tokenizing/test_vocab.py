@@ -239,6 +239,23 @@ def test_a_vocabulary_file_may_come_from_windows(tmp_path):
         tl.Vocab.from_file(path.rename(tmp_path / "words.csv"))
 
 
+def test_a_vocabulary_file_lists_symbols_with_spaces_or_says_what_is_in_doubt(tmp_path):
+    def listed(text, **settings):
+        (tmp_path / "vocab.txt").write_text(text)
+        return tl.Vocab.from_file(tmp_path / "vocab.txt", **settings)
+
+    assert listed("<unk>\na\n \n\nb\n", unit="character").encode("a b") == [1, 2, 3]
+    assert listed("a 3\r\n \t2\r\n", unit="character").counts.tolist() == [3, 2]
+    assert list(listed("a\n \nb\n")) == ["a", "b"]
+    assert listed("New York\t3\nNew Jersey\t\nOhio 1\n", delimiter="|").encode("Ohio|New Jersey") == [2, 1]
+    with pytest.raises(tl.InputError, match=r"vocab.txt:2: .*'New' or 'New York'"):
+        listed("Ohio\nNew York\n", delimiter="|")
+    assert list(listed("the\n1,000\ncat\n")) == ["the", "1,000", "cat"]
+    for text in ("the,3\ncat,2\n", "word;count\nthe;3\n"):
+        with pytest.raises(tl.InputError, match="join a symbol and its count"):
+            listed(text)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -122,7 +122,7 @@ class Vocab(Tokenizer):
         The arguments are those of `build`. By default `markers` follows from the ones that the file lists.
         """
         rules = checked_rules(unit, delimiter, lowercase, False)
-        listed = read_listing(path)
+        listed = read_listing(path, rules)
         possible = [kind for kind, (before, after) in MARKERS.items() if listed.keys() >= {*before, *after}]
         if markers is None:
             markers = "bos_eos" if "bos_eos" in possible else possible[0]
@@ -249,7 +249,7 @@ class Vocab(Tokenizer):
         for symbols, ends in (window for run in runs for window in split_run(run, self._rules)):
             ids = self._look_up(symbols)
             if ids.min(initial=0) < 0:
-                missing = ids.argmin(keepdims=True)
+                missing = ids.argmin(0, keepdims=True)
                 line = lines + ends.searchsorted(missing[0], "right")
                 line -= first_lines[interval_at(first_lines, line)]
                 raise self._unknown(symbols.distinct(missing)[0][0], int(line) + 1)

@@ -28,7 +28,7 @@ class Default(str):
 def checked_rules(unit: str, delimiter: str | None, lowercase: bool, normalize: bool) -> Rules:
     """The rules that these arguments describe."""
     require_flags(lowercase=lowercase, normalize=normalize)
-    unit = require_choice("unit", "character" if unit == "char" else unit, ("word", "character"))
+    unit = require_choice("unit", unit, ("word", "character"))
     if delimiter is not None and (not isinstance(delimiter, str) or not delimiter or "\n" in delimiter):
         raise ConfigError(
             f"delimiter={delimiter!r} cannot cut a line; give a string such as '|', or unit='character' for characters."

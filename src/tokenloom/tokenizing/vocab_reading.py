@@ -1,11 +1,12 @@
 """Reads what a vocabulary is made from: the texts to count, or a file that lists it."""
 
 import os
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from tokenloom.tokenizing.words import Rules, count_lines, runs, split_run
 
 _MAX_THREADS = 4
 """Reading holds the interpreter's lock, and cannot feed more."""
+_LISTED_SPACE = re.compile(r"(\s)(?:[ \t](\d+))?")
+_JOINED_COUNT = re.compile(r".+[,;]\d+")
 
 
 class Census(NamedTuple):
@@ -93,7 +96,7 @@ class _Counter:
             self._table, self._missed = WordTable(self.ids), 0
 
 
-def read_listing(path: Any) -> dict[str, int | None]:
+def read_listing(path: Any, rules: Rules) -> dict[str, int | None]:
     """The first field of each line of a file, in order and without repeats, with the count after it, if any."""
     files = find_files(path) if isinstance(path, str | os.PathLike) else None
     if not files or len(files) > 1 or files[0].format not in ("text", "tsv"):
@@ -102,13 +105,29 @@ def read_listing(path: Any) -> dict[str, int | None]:
             "with white space before anything else."
         )
     listed: dict[str, int | None] = {}
-    for batch in file_batches(replace(files[0], format="text"), Reading(split="line")):
-        for record in batch.records:
-            symbol, *rest = record["text"].split(maxsplit=2)
-            listed.setdefault(symbol, int(rest[0]) if rest and rest[0].isdecimal() and len(rest[0]) < 19 else None)
+    for batch in file_batches(replace(files[0], format="text"), Reading(split="line", keep_blank=True)):
+        for record, line in zip(batch.records, batch.lines.tolist(), strict=True):
+            if not (fields := _fields_of(record["text"], rules)):
+                continue
+            symbol, after = [*fields, ""][:2]
+            if rules.delimiter and after and not after.isdecimal() and "\t" not in record["text"]:
+                message = f"The symbol may be {symbol!r:.80} or {record['text']!r:.80}. Put a tab after it."
+                raise InputError(message, files[0].path, line)
+            listed.setdefault(symbol, int(after) if after.isdecimal() and len(after) < 19 else None)
     if not listed:
         raise InputError("This file lists no symbols. Give one symbol a line.", files[0].path)
+    # The first line may be a header.
+    if len(listed) > 1 and all(map(_JOINED_COUNT.fullmatch, islice(listed, 1, None))):
+        message = f"Each line seems to join a symbol and its count, as in {next(reversed(listed))!r:.80}."
+        raise InputError(f"{message} Put a tab between them, and leave out any header.", files[0].path)
     return listed
+
+
+def _fields_of(line: str, rules: Rules) -> list[str]:
+    """White space ends a field, except where it can be a symbol or part of one."""
+    if rules.unit == "character" and (space := _LISTED_SPACE.fullmatch(line)):
+        return list(space.groups(""))
+    return line.strip("\t").split("\t") if rules.delimiter and "\t" in line and line.strip() else line.split(maxsplit=2)
 
 
 def file_batches(file: InputFile, reading: Reading, joined: bool = False) -> Iterator[RecordBatch]:
