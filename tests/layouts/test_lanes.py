@@ -173,7 +173,7 @@ def test_state_is_cleared_after_a_skipped_step():
         ({"deviation": 3}, {}, "variable=True"),
         ({"variable": True, "deviation": float("nan")}, {}, "deviation"),
         ({"variable": True, "full_probability": 2}, {}, "fraction"),
-        ({"variable": True, "min_length": 9, "max_length": 8}, {}, "at most 8"),
+        ({"variable": True, "min_length": 9, "max_length": 8}, {}, "over max_length=8"),
         ({"corpus": "folder"}, {}, "takes a corpus"),
         ({"corpus": corpus_of([[1]])}, {}, "needs 2"),
         ({}, {"batch_size": 21}, "from 1 to 20 lanes"),

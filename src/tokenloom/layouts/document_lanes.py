@@ -170,5 +170,4 @@ class _Filled:
 
 
 def _lengths(view: View) -> Iterator[Ints]:
-    for first in range(0, view.num_documents, _LENGTHS_READ_AT_ONCE):
-        yield np.diff(view.offsets(first, min(first + _LENGTHS_READ_AT_ONCE, view.num_documents)))
+    return (np.diff(offsets) for _, offsets in view.offset_groups(_LENGTHS_READ_AT_ONCE))

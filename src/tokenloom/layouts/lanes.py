@@ -75,11 +75,12 @@ class Lanes(PlanLayout):
         deviation: object = self.deviation
         if isinstance(deviation, bool) or not isinstance(deviation, Real) or not 0 <= float(deviation) <= MAX_LENGTH:
             raise ConfigError(f"deviation={deviation!r} is no standard deviation; give a number of at least 0.")
-        most = self.length // self.context + _HEADROOM if self.max_length is None else self.max_length
-        require_int("min_length", self.min_length, most=require_int("max_length", most, most=2 * MAX_LENGTH))
         changed = [name for name in _VARIATION if getattr(self, name) != getattr(Lanes, name)]
         if changed and not self.variable:
             raise ConfigError(f"{changed[0]} applies only to variable steps. Give variable=True, or leave it out.")
+        most = self.length // self.context + _HEADROOM if self.max_length is None else self.max_length
+        if require_int("min_length", self.min_length) > require_int("max_length", most, most=2 * MAX_LENGTH):
+            raise ConfigError(f"min_length={self.min_length} is over max_length={most}. Lower one, or raise the other.")
 
     def _plan(self, dealing: Dealing) -> Plan:
         lanes, tokens = dealing.batch_size * dealing.world_size, self.corpus.num_tokens

@@ -68,9 +68,9 @@ class _WindowTable(RowTable):
     def __init__(self, view: View, layout: Windows) -> None:
         self.view, self._length, self._stride = view, int(layout.length), int(layout.stride)
         self._shift, self._across = layout.shift, layout.across_documents
-        self._texts = 1 if self._across else view.num_documents
+        large = not self._across and view.num_documents >= CACHED_FROM
         key = ["windows", view.fingerprint, self._length, self._stride, self._shift]
-        (self._first_rows,), self.dropped = build_table(self._count, 1, key if self._texts >= CACHED_FROM else None)
+        (self._first_rows,), self.dropped = build_table(self._count, 1, key if large else None)
         self.num_rows = int(self._first_rows[-1])
 
     def spans(self, rows: Ints) -> Spans:
@@ -97,9 +97,9 @@ class _WindowTable(RowTable):
     def _count(self, dropped: dict[str, int]) -> Iterator[tuple[Ints]]:
         first_rows = np.zeros(1, np.int64)
         yield (first_rows,)
-        for first in range(0, self._texts, GROUP_DOCUMENTS):
-            last = min(first + GROUP_DOCUMENTS, self._texts)
-            sizes = np.array([self.view.num_tokens]) if self._across else np.diff(self.view.offsets(first, last))
+        groups = [(0, self._offsets_at(np.arange(2)))] if self._across else self.view.offset_groups(GROUP_DOCUMENTS)
+        for _, offsets in groups:
+            sizes = np.diff(offsets)
             if lone := int(np.count_nonzero(sizes == 1)):
                 dropped["too_short"] = dropped.get("too_short", 0) + lone
             later = ceil_div(np.maximum(sizes - self._shift - self._length, 0), self._stride)
