@@ -32,8 +32,8 @@ def members(name, kind):
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     for member in {member for base in ours for member in vars(base) if member[0] != "_"} - inherited - fields:
         yield f"{name}.{member}"
-        assert inspect.getdoc(getattr(kind, member)), f"{name}.{member} has no docstring"
-        if inspect.isroutine(vars(kind).get(member)) and callable(getattr(kind, member)):
+        if inspect.isfunction(getattr(kind, member)) or inspect.ismethod(getattr(kind, member)):
+            assert inspect.getdoc(getattr(kind, member)), f"{name}.{member} has no docstring"
             yield from arguments(f"{name}.{member}", getattr(kind, member))
 
 

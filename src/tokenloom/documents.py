@@ -24,7 +24,7 @@ class Contents:
     pad_id: int | None = None
     eos_id: int | None = None
     vocabulary: str | None = None
-    """The tokenizer's `vocabulary_digest`, where the tokenizer is known."""
+    """The tokenizer's `_vocabulary_digest`, where the tokenizer is known."""
     kind: Literal["tokens", "pairs", "vectors"] = "tokens"
     """A document of "pairs" is the chosen ids and then the rejected ones."""
     width: int | None = None

@@ -114,7 +114,7 @@ def test_enwik8_keeps_every_byte(write, load, document, drop, monkeypatch):
         expected = [[order.index(byte) for byte in piece.translate(None, gone)] for piece in pieces]
         assert [ids.tolist() for ids in corpus] == list(filter(None, expected))
         assert (corpus.vocab_size, corpus.eos_id) == (len(order), None)
-    assert corpora["test"].tokenizer.token_bytes() == [bytes([byte]) for byte in order]
+    assert corpora["test"].tokenizer._token_bytes() == [bytes([byte]) for byte in order]
     assert corpora["test"].decode(corpora["test"].tokenizer.encode("a é")) == "a é"
     assert (
         corpora["test"].metadata["line"][-1].as_py() == BYTES[: 1900 if document == "file" else None].count(b"\n") + 1

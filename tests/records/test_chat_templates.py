@@ -107,7 +107,7 @@ def test_a_stock_template_is_right_or_refused(name, tokenizer, reference):
     "name", [name for name in NAMES if name.startswith(MAINSTREAM) and not re.search(r"_v\d+$", name)]
 )
 def test_spelled_special_tokens_stay_text_everywhere(name, tokenizer):
-    special = {token.id: token.content for token in tokenizer.added_tokens}
+    special = {token.id: token.content for token in tokenizer._added_tokens}
 
     def chats(words):
         yield [user(f"Q1 {words}"), assistant(f"{words} A1"), user(words), assistant(words)], None

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::tokenloom.errors.TokenloomWarnin
 @pytest.mark.parametrize("parse_special", [False, True])
 def test_ids_equal_the_reference_on_awkward_text(design, awkward, rows, parse_special):
     tokenizer = design.load(parse_special=parse_special)
-    ids = tokenizer.encode_plain(awkward)
+    ids = tokenizer._encode_plain(awkward)
     assert ids.values.dtype == id_dtype(tokenizer.vocab_size)
     assert rows(ids) == [design.expected(text, parse_special) for text in awkward]
     assert (tokenizer._engine._fast[parse_special] is None) == (design.name in ("minilm", "t5"))
@@ -31,8 +31,8 @@ def test_documents_get_the_tokenizers_own_tokens_and_one_end(design, rows):
     for documents in (texts, texts[2:] * 2):
         expected = [design.expected(text, add=True) for text in documents]
         expected = [ids if ids[-1:] == [tokenizer.eos_id] else [*ids, tokenizer.eos_id] for ids in expected]
-        assert rows(tokenizer.encode_documents(documents)) == expected
-    assert tokenizer.encode_documents([]).offsets.tolist() == [0]
+        assert rows(tokenizer._encode_documents(documents)) == expected
+    assert tokenizer._encode_documents([]).offsets.tolist() == [0]
 
 
 def test_long_texts_are_cut_without_changing_an_id(design, awkward, rows, monkeypatch):
@@ -42,19 +42,19 @@ def test_long_texts_are_cut_without_changing_an_id(design, awkward, rows, monkey
     texts = ["".join(awkward[:200]), "short", base64.b64encode(rng.randbytes(3000)).decode(), "你好。" * 900]
     texts += ["".join(rng.choices(letters, k=3000)) for letters in ("acgt", "0123456789", " \n", "ab ")]
     texts += ["x" + unit * 3001 + "y z" for unit in "e 0"]
-    assert rows(design.load().encode_plain(texts)) == [design.expected(text) for text in texts]
+    assert rows(design.load()._encode_plain(texts)) == [design.expected(text) for text in texts]
 
 
 def test_real_text_in_many_scripts_equals_the_reference(designs, shared, rows):
     texts = [path.read_text() for path in sorted(shared("data/udhr").iterdir())]
     texts += [orjson.loads(line)["text"] for line in shared("data/c4.jsonl").read_bytes().splitlines()[:60]]
     design = designs("smollm2")
-    assert rows(design.load().encode_plain(texts)) == [design.expected(text) for text in texts]
+    assert rows(design.load()._encode_plain(texts)) == [design.expected(text) for text in texts]
 
 
 def test_a_lone_surrogate_is_refused(design):
     with pytest.raises(UnicodeEncodeError):
-        design.load().encode_documents(["fine", "a\ud800b"])
+        design.load()._encode_documents(["fine", "a\ud800b"])
     assert design.load().encode("fine") == design.expected("fine")
 
 
@@ -62,7 +62,7 @@ def test_only_the_piece_with_a_doubtful_letter_goes_to_the_reference(designs, ro
     design, asked, honest = designs("plain"), [], reference.Reference.encode
     monkeypatch.setattr(reference.Reference, "encode", lambda *given: asked.extend(given[1]) or honest(*given))
     texts = ["é", "some words and " * 3000 + "a\U000323b0" + " more of them" * 3000]
-    assert rows(design.load().encode_plain(texts)) == [design.expected(text) for text in texts]
+    assert rows(design.load()._encode_plain(texts)) == [design.expected(text) for text in texts]
     assert 0 < max(len(text) for text in asked if "\U000323b0" in text) < len(texts[1]) // 4
 
 
@@ -70,8 +70,8 @@ def test_a_failed_probe_falls_back_to_the_reference_and_says_so(designs, rows, w
     wrong_on("they'LL")
     tokenizer, texts = designs("plain").load(), ["a zebra", "they'LL"]
     with pytest.warns(TokenloomWarning, match="different ids"):
-        ids = tokenizer.encode_plain(texts)
-    assert rows(ids) == rows(tokenizer.encode_plain(texts)) == [designs("plain").expected(text) for text in texts]
+        ids = tokenizer._encode_plain(texts)
+    assert rows(ids) == rows(tokenizer._encode_plain(texts)) == [designs("plain").expected(text) for text in texts]
 
 
 def test_a_difference_in_the_input_stops_batches_for_good_and_single_texts_fall_back(designs, wrong_on):
@@ -79,7 +79,7 @@ def test_a_difference_in_the_input_stops_batches_for_good_and_single_texts_fall_
     tokenizer = designs("plain").load()
     for text in ("a zebra", "a horse"):
         with pytest.raises(EnginesDiffer, match=r"'a zebra'.*TOKENLOOM_GIGATOKEN=0"):
-            tokenizer.encode_plain([text])
+            tokenizer._encode_plain([text])
     with pytest.warns(TokenloomWarning, match="different ids"):
         assert tokenizer.encode("a zebra") == designs("plain").expected("a zebra")
 
@@ -93,28 +93,28 @@ def test_ids_past_two_bytes_come_back_exactly(tmp_path):
             )
         )
         tokenizer = load_tokenizer(tmp_path / "t.json", eos=size - 1)
-        values = tokenizer.encode_documents(["w65535 w1"]).values
+        values = tokenizer._encode_documents(["w65535 w1"]).values
         assert (values.tolist(), values.dtype) == ([65_535, 1, size - 1], dtype)
 
 
 def test_a_text_that_brings_its_start_or_end_gets_no_second(designs, rows):
     tokenizer = designs("roberta").load(parse_special=True)
-    assert rows(tokenizer.encode_documents(["<s>a</s>", "a</s>", "<s>a", "a"])) == [[0, 102, 2]] * 4
+    assert rows(tokenizer._encode_documents(["<s>a</s>", "a</s>", "<s>a", "a"])) == [[0, 102, 2]] * 4
 
 
 def test_rendered_text_parses_only_the_templates_own_tokens(design, rows):
     tokenizer = design.load()
     ends = (
-        [token.content for token in tokenizer.added_tokens if token.special][-1],
+        [token.content for token in tokenizer._added_tokens if token.special][-1],
         tokenizer.decode([tokenizer.eos_id]),
     )
     for end in ends:
         text = f"hi {end} and{end}\n the {end}"
         whole = design.expected(text, True)
-        assert rows(tokenizer.encode_rendered([text, text], [[], [(0, 2)]])) == [whole, whole]
-        assert rows(tokenizer.encode_rendered([text], [[(0, len(text))]])) == [design.expected(text)]
+        assert rows(tokenizer._encode_rendered([text, text], [[], [(0, 2)]])) == [whole, whole]
+        assert rows(tokenizer._encode_rendered([text], [[(0, len(text))]])) == [design.expected(text)]
         first = text.index("and") + 3
-        mixed = rows(tokenizer.encode_rendered([text], [[(first, len(text))]]))[0]
+        mixed = rows(tokenizer._encode_rendered([text], [[(first, len(text))]]))[0]
         head = design.expected(text[:first], True)
         assert mixed[: len(head)] == head
         assert mixed[-4:] == design.expected(text)[-4:]
@@ -124,17 +124,17 @@ def test_token_bytes_spell_the_text(designs):
     text = "naïve  你好 <think>🙂\n<|endoftext|>"
     for name, start in (("gpt2", ""), ("plain", ""), ("metaspace", " ")):
         tokenizer = designs(name).load()
-        table = tokenizer.token_bytes()
+        table = tokenizer._token_bytes()
         assert len(table) == tokenizer.vocab_size
-        assert b"".join(table[i] for i in tokenizer.encode_documents([text]).values) == (start + text).encode()
+        assert b"".join(table[i] for i in tokenizer._encode_documents([text]).values) == (start + text).encode()
     bert = designs("minilm").load()
-    assert b"".join(bert.token_bytes()[i] for i in bert.encode("unaffable cats")) == b" unaffable cats"
+    assert b"".join(bert._token_bytes()[i] for i in bert.encode("unaffable cats")) == b" unaffable cats"
 
 
 @pytest.mark.parametrize("spec", ["bytes", "openai-community/gpt2"])
 def test_decoding_spells_special_tokens_and_refuses_foreign_ids(spec):
     tokenizer = load_tokenizer(spec)
-    assert tokenizer.decode(tokenizer.encode_documents(["é ", "", "b"]).values) == "é {0}{0}b{0}".format(
+    assert tokenizer.decode(tokenizer._encode_documents(["é ", "", "b"]).values) == "é {0}{0}b{0}".format(
         "<|endoftext|>"
     )
     assert tokenizer.decode([]) == ""
@@ -145,19 +145,19 @@ def test_decoding_spells_special_tokens_and_refuses_foreign_ids(spec):
 
 def test_bytes_are_utf8_then_an_end_token(rows):
     plain, end = load_tokenizer("bytes"), "<|endoftext|>"
-    assert rows(plain.encode_documents(["aé", "", end])) == [[97, 195, 169, 256], [256], [*end.encode(), 256]]
+    assert rows(plain._encode_documents(["aé", "", end])) == [[97, 195, 169, 256], [256], [*end.encode(), 256]]
     assert load_tokenizer("bytes", parse_special=True).encode(f"ÿ{end}") == [195, 191, 256]
-    assert rows(plain.encode_rendered([end * 2], [[(0, 1)]])) == [[*end.encode(), 256]]
+    assert rows(plain._encode_rendered([end * 2], [[(0, 1)]])) == [[*end.encode(), 256]]
     with pytest.raises(UnicodeEncodeError):
         plain.encode("\udc80")
 
 
 def test_threads_and_pickled_copies_give_the_same_ids(designs, awkward, rows):
     tokenizer = designs("plain").load()
-    expected = rows(tokenizer.encode_documents(awkward))
+    expected = rows(tokenizer._encode_documents(awkward))
     copies = [tokenizer, pickle.loads(pickle.dumps(tokenizer))] * 3
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda copy: rows(copy.encode_documents(awkward)), copies)) == [expected] * 6
+        assert list(pool.map(lambda copy: rows(copy._encode_documents(awkward)), copies)) == [expected] * 6
     assert len(pickle.dumps(tokenizer)) < len(designs("plain").json.encode()) + 2000
 
 
@@ -174,10 +174,10 @@ fast.MAX_CACHE_BYTES = 8 << 20
 before = peak()
 if sys.argv[2] == "base64":
     for _ in range(24):
-        tokenizer.encode_plain([base64.b64encode(rng.randbytes(7500)).decode() for _ in range(50)])
+        tokenizer._encode_plain([base64.b64encode(rng.randbytes(7500)).decode() for _ in range(50)])
 else:
     tokenizer._reference_only = True
-    tokenizer.encode_plain(["all the words and more " * 70_000])
+    tokenizer._encode_plain(["all the words and more " * 70_000])
 print(peak() - before)
 """
 

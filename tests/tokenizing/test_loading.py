@@ -45,14 +45,14 @@ def test_special_tokens_are_found_wherever_a_model_names_them(designs, name, ids
 def test_an_object_gives_the_same_vocabulary_and_ids(design, awkward, rows):
     named = design.load()
     given = load_tokenizer(design.compiled or design.object, eos=named.eos_id)
-    assert given.vocabulary_digest == named.vocabulary_digest
-    assert rows(given.encode_documents(awkward[:80])) == rows(named.encode_documents(awkward[:80]))
+    assert given._vocabulary_digest == named._vocabulary_digest
+    assert rows(given._encode_documents(awkward[:80])) == rows(named._encode_documents(awkward[:80]))
     assert orjson.loads(given.files()["tokenizer.json"])["version"] == "1.0"
     assert (given._engine._fast[False] is None) == (design.name in ("minilm", "t5"))
 
 
 def test_the_vocabulary_digest_is_frozen(designs):
-    assert designs("gpt2").load().vocabulary_digest == "ed7afd754ed69816e83f4a99ae2383ae"
+    assert designs("gpt2").load()._vocabulary_digest == "ed7afd754ed69816e83f4a99ae2383ae"
 
 
 def test_a_bare_object_finds_its_obvious_end_token(designs):
@@ -63,17 +63,17 @@ def test_a_missing_end_token_is_announced(tmp_path, definition):
     folder = write(tmp_path, {"tokenizer.json": definition | {"added_tokens": []}, "config.json": {"eos_token_id": 2}})
     with pytest.warns(TokenloomWarning, match="no end token"):
         assert load_tokenizer(folder).eos_id is None
-    assert load_tokenizer(folder, eos=False).encode_documents(["a"]).offsets.tolist() == [0, 1]
+    assert load_tokenizer(folder, eos=False)._encode_documents(["a"]).offsets.tolist() == [0, 1]
 
 
 def test_chosen_tokens_take_the_place_of_the_tokenizers_own(designs, rows):
     bert = designs("minilm").load()
-    assert rows(load_tokenizer(bert, eos="[MASK]", bos=5).encode_documents(["a"])) == [[5, 1037, 103]]
-    assert rows(load_tokenizer(bert, eos=False, bos=False).encode_documents(["a"])) == [[1037]]
+    assert rows(load_tokenizer(bert, eos="[MASK]", bos=5)._encode_documents(["a"])) == [[5, 1037, 103]]
+    assert rows(load_tokenizer(bert, eos=False, bos=False)._encode_documents(["a"])) == [[1037]]
     assert load_tokenizer(bert) is bert
-    assert rows(bert.encode_documents(["a"])) == [[101, 1037, 102]]
+    assert rows(bert._encode_documents(["a"])) == [[101, 1037, 102]]
     chosen = load_tokenizer("bytes", eos="\n", bos="<|endoftext|>", pad=0)
-    assert (rows(chosen.encode_documents(["a"])), chosen.pad_id) == ([[256, 97, 10]], 0)
+    assert (rows(chosen._encode_documents(["a"])), chosen.pad_id) == ([[256, 97, 10]], 0)
 
 
 @pytest.mark.parametrize(
@@ -117,40 +117,40 @@ def test_the_fingerprint_follows_rules_templates_and_settings_but_not_paths(tmp_
         *(load_tokenizer(base, **option) for option in ({"eos": 1}, {"bos": 1}, {"pad": 1}, {"parse_special": True})),
     ]
     assert len({tokenizer.fingerprint for tokenizer in [base, *others]}) == 7
-    assert {tokenizer.vocabulary_digest for tokenizer in others} == {base.vocabulary_digest}
+    assert {tokenizer._vocabulary_digest for tokenizer in others} == {base._vocabulary_digest}
 
 
 def test_named_templates_and_spellings_are_kept(tmp_path, definition):
     templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     config = {"chat_template": templates, "eos_token": {"content": "<|im_end|>"}, "add_bos_token": False}
     tokenizer = load_tokenizer(write(tmp_path, {"tokenizer.json": definition, "tokenizer_config.json": config}))
-    restored = restore_tokenizer(tokenizer.files())
-    assert restored.chat_templates == {"default": "a", "tool_use": "b"}
-    assert restored.special_tokens == {"eos_token": "<|im_end|>"}
+    restored = restore_tokenizer(tokenizer._files())
+    assert restored._chat_templates == {"default": "a", "tool_use": "b"}
+    assert restored._special_tokens == {"eos_token": "<|im_end|>"}
 
 
 @pytest.mark.parametrize("name", ["bytes", "metaspace"])
 def test_stored_files_restore_the_tokenizer(tmp_path, designs, awkward, rows, name):
     tokenizer = load_tokenizer(name if name == "bytes" else designs(name).spec, bos=7, parse_special=True)
-    for restored in (restore_tokenizer(tokenizer.files()), load_tokenizer(write(tmp_path, tokenizer.files()))):
-        assert (restored.fingerprint, restored.vocabulary_digest) == (
+    for restored in (restore_tokenizer(tokenizer._files()), load_tokenizer(write(tmp_path, tokenizer._files()))):
+        assert (restored.fingerprint, restored._vocabulary_digest) == (
             tokenizer.fingerprint,
-            tokenizer.vocabulary_digest,
+            tokenizer._vocabulary_digest,
         )
-        assert rows(restored.encode_documents(awkward)) == rows(tokenizer.encode_documents(awkward))
+        assert rows(restored._encode_documents(awkward)) == rows(tokenizer._encode_documents(awkward))
     with pytest.raises(CorruptCorpus):
-        restore_tokenizer(tokenizer.files() | {"tokenloom.json": b'{"kind": "other"}'})
+        restore_tokenizer(tokenizer._files() | {"tokenloom.json": b'{"kind": "other"}'})
 
 
 def test_transformers_reads_the_stored_folder_and_its_objects_are_read(tmp_path, designs, transformers, rows):
     tokenizer = designs("smollm2").load()
-    theirs = transformers.AutoTokenizer.from_pretrained(write(tmp_path, tokenizer.files()))
+    theirs = transformers.AutoTokenizer.from_pretrained(write(tmp_path, tokenizer._files()))
     messages = [{"role": "user", "content": "What is  12 + 1?"}, {"role": "assistant", "content": "13"}]
     rendered = theirs.apply_chat_template(messages, tokenize=False)
-    assert rows(tokenizer.encode_rendered([rendered])) == [theirs.apply_chat_template(messages)["input_ids"]]
+    assert rows(tokenizer._encode_rendered([rendered])) == [theirs.apply_chat_template(messages)["input_ids"]]
     again = load_tokenizer(theirs)
-    assert (again.vocabulary_digest, again.eos_id) == (tokenizer.vocabulary_digest, 2)
-    assert (again.chat_templates, again.special_tokens) == (tokenizer.chat_templates, tokenizer.special_tokens)
+    assert (again._vocabulary_digest, again.eos_id) == (tokenizer._vocabulary_digest, 2)
+    assert (again._chat_templates, again._special_tokens) == (tokenizer._chat_templates, tokenizer._special_tokens)
 
 
 LOAD = """
@@ -159,8 +159,8 @@ from tokenloom.errors import ConfigError
 from tokenloom.tokenizing import load_tokenizer
 
 tokenizer = load_tokenizer("org/model")
-tokenizer.fingerprint, tokenizer.vocabulary_digest
-print(tokenizer.chat_templates, {"huggingface_hub", "tokenizers", "gigatoken"} & sys.modules.keys())
+tokenizer.fingerprint, tokenizer._vocabulary_digest
+print(tokenizer._chat_templates, {"huggingface_hub", "tokenizers", "gigatoken"} & sys.modules.keys())
 if "huggingface_hub" in sys.modules:
     try:
         load_tokenizer("org/absent")

@@ -55,9 +55,9 @@ def test_ids_are_the_expected_ones(cases):
         vocab, text = built_as(case["params"], case["input"]["texts"]), case["input"]["encode"]
         assert list(vocab) == case["output"]["symbols"]
         if case["params"]["flatten"]:
-            assert rows(vocab.encode_documents([text])) == [case["output"]["ids"]]
+            assert rows(vocab._encode_documents([text])) == [case["output"]["ids"]]
         else:
-            assert rows(vocab.encode_documents(lines(text))) == case["output"]["ids"]
+            assert rows(vocab._encode_documents(lines(text))) == case["output"]["ids"]
 
 
 def test_vocabulary_files_give_the_expected_ids(cases, tmp_path):
@@ -65,14 +65,14 @@ def test_vocabulary_files_give_the_expected_ids(cases, tmp_path):
         (tmp_path / "vocab.txt").write_text(case["input"]["vocab_file"])
         vocab = tl.Vocab.from_file(tmp_path / "vocab.txt")
         assert list(vocab) == case["output"]["symbols"]
-        assert rows(vocab.encode_documents(lines(case["input"]["encode"]))) == case["output"]["ids"]
+        assert rows(vocab._encode_documents(lines(case["input"]["encode"]))) == case["output"]["ids"]
 
 
 def test_the_normalising_form_gives_the_expected_ids_and_text(cases):
     for case in cases("normalizing_tokenizer"):
         params = case["params"] | {"unit": case["params"]["unit"].replace("whitespace", "word")}
         vocab = tl.Vocab.build(iter(case["input"]["texts"]), normalize=True, **params)
-        ids = rows(vocab.encode_documents(case["input"]["encode"]))
+        ids = rows(vocab._encode_documents(case["input"]["encode"]))
         assert {"symbols": list(vocab), "ids": ids, "decoded": list(map(vocab.decode, ids))} == case["output"]
 
 
@@ -105,8 +105,8 @@ def test_awkward_text_is_counted_and_encoded_as_plain_python_would(cut, tidy, mo
         symbols = list(dict.fromkeys(first + [symbol for symbol, count in counts.most_common() if count >= 2]))
         assert list(vocab) == symbols
         expected = [[vocab[s] for line in text for s in [*before, *line, *after]] for text in cuts]
-        assert rows(vocab.encode_documents(texts)) == expected
-        assert rows(vocab.encode_plain(texts)) == [[vocab[s] for line in text for s in line] for text in cuts]
+        assert rows(vocab._encode_documents(texts)) == expected
+        assert rows(vocab._encode_plain(texts)) == [[vocab[s] for line in text for s in line] for text in cuts]
         assert vocab.counts.tolist() == np.bincount([i for ids in expected for i in ids], minlength=len(vocab)).tolist()
 
 
@@ -197,10 +197,10 @@ def test_look_ups_go_both_ways():
 )
 def test_decoding_spells_markers_or_gives_lines(markers, spelled):
     vocab = tl.Vocab.build(["a b\nc"], markers=markers)
-    ids = vocab.encode_documents(["a b\nc"]).values
+    ids = vocab._encode_documents(["a b\nc"]).values
     assert vocab.decode(ids) == spelled
     assert vocab.decode(ids, markers=False) == ("a b c" if markers == "none" else "a b\nc")
-    assert sum(len(vocab.token_bytes()[index]) for index in ids) == len("a b\nc\n")
+    assert sum(len(vocab._token_bytes()[index]) for index in ids) == len("a b\nc\n")
     with pytest.raises(tl.ConfigError, match="-100"):
         vocab.decode([1, -100])
 
@@ -232,7 +232,7 @@ def test_a_vocabulary_file_may_come_from_windows(tmp_path):
     path.write_bytes(b"\xef\xbb\xbfthe\t9\r\n\r\n<eos> 4\r\ncat 2\r\nthe 1")
     vocab = tl.Vocab.from_file(path, lowercase=True)
     assert (list(vocab), vocab.counts.tolist()) == (["the", "<eos>", "cat"], [9, 4, 2])
-    assert rows(vocab.encode_documents(["The CAT"])) == [[0, 2, 1]]
+    assert rows(vocab._encode_documents(["The CAT"])) == [[0, 2, 1]]
     with pytest.raises(tl.ConfigError, match=r"needs <S>.*'eos', 'none'"):
         tl.Vocab.from_file(path, markers="both")
     with pytest.raises(tl.ConfigError, match="not one text file"):

@@ -69,7 +69,7 @@ def write_table(folder: Destination, table: Any) -> StoredFile:
 
 def write_tokenizer(folder: Destination, tokenizer: Tokenizer) -> list[StoredFile]:
     """Store a tokenizer's files in a folder of their own, so that an older manifest keeps its tokenizer."""
-    files = tokenizer.files()
+    files = tokenizer._files()
     digest = _hash([part for name, data in sorted(files.items()) for part in (name.encode(), data)])
     stored = []
     for name, data in files.items():

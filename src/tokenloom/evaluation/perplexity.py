@@ -138,7 +138,7 @@ def _agreed_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> Tokenizer 
     """The tokenizer of the corpus and of the model, as far as either is known."""
     if tokenizer is None:
         return corpus.tokenizer
-    if corpus._view.store.contents.vocabulary not in (None, tokenizer.vocabulary_digest):
+    if corpus._view.store.contents.vocabulary not in (None, tokenizer._vocabulary_digest):
         raise ConfigError(
             f"The corpus was made by another tokenizer than {tokenizer.name}'s, so the model would misread its ids. "
             "Give the raw text, or prepare it with the model's tokenizer; or name that one with tokenizer=."
@@ -148,7 +148,7 @@ def _agreed_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None) -> Tokenizer 
 
 def _scored_bytes(windows: Windows, tokenizer: Tokenizer, counts: Ints) -> int:
     """The bytes of text in the targets, given how often each id was one."""
-    pieces, view = tokenizer.token_bytes(), windows.corpus._view
+    pieces, view = tokenizer._token_bytes(), windows.corpus._view
     total = sum(len(piece) * count for piece, count in zip(pieces, counts.tolist(), strict=False))
     # A sentencepiece tokenizer puts a space before each text, which is no byte of it.
     word = next((piece.strip().decode() for piece in pieces if piece.strip().isalpha()), "")

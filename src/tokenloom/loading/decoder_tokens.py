@@ -62,7 +62,7 @@ class DecoderTokens:
         like = next(iter(batch.values()))
         # A filler's rows have one blank vector each, and the decoder must run on those to keep the ranks in step.
         sentences = [""] * len(like) if batch.is_filler else [one for own in texts for one in own]
-        arrays: dict[str, Any] = self._arrays(self._tokenizer.encode_plain(sentences), batch.is_filler)
+        arrays: dict[str, Any] = self._arrays(self._tokenizer._encode_plain(sentences), batch.is_filler)
         if not isinstance(like, np.ndarray):
             import torch
 
@@ -89,7 +89,7 @@ class DecoderTokens:
     def _id(self, token: int | str) -> int:
         if not isinstance(token, str):
             return require_int("a token of prefix", token, 0, self._tokenizer.vocab_size - 1)
-        ids = [added.id for added in self._tokenizer.added_tokens if added.content == token]
+        ids = [added.id for added in self._tokenizer._added_tokens if added.content == token]
         if len(ids := ids or self._tokenizer.encode(token)) != 1:
             raise ConfigError(f"{token!r} in prefix is {len(ids)} tokens of {self._tokenizer.name}, not one. Give ids.")
         return ids[0]

@@ -155,6 +155,6 @@ def _bytes_by_id(view: View) -> Ints:
     if (tokenizer := view.store.tokenizer) is None:
         raise ConfigError("num_target_bytes needs a tokenizer, and this corpus has none. Give one when making it.")
     if tokenizer not in _byte_counts:
-        counts = np.array([len(token) for token in tokenizer.token_bytes()], np.int64)
+        counts = np.array([len(token) for token in tokenizer._token_bytes()], np.int64)
         _byte_counts[tokenizer] = np.pad(counts, (0, max((view.store.contents.vocab_size or 0) - len(counts), 0)))
     return _byte_counts[tokenizer]

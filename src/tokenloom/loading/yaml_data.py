@@ -58,7 +58,7 @@ class _Reader:
         self._values = self._deepest = 0
 
     def document(self) -> Any:
-        values = []
+        values: list[Any] = []
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
                 if values:

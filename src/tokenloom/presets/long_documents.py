@@ -55,7 +55,7 @@ def _is_title(line: str) -> bool:
 
 def _encoded(text: str, tokenizer: Tokenizer, path: Path, line: int) -> Array:
     try:
-        return tokenizer.encode_documents([text]).values
+        return tokenizer._encode_documents([text]).values
     except InputError as error:
         raise InputError(error.message, str(path), line + (error.line or 1) - 1) from None
 

@@ -123,7 +123,7 @@ class Fields(Record):
 
     def _contents(self, tokenizer: Tokenizer | None) -> Contents:
         ids = self._ids(tokenizer)
-        meaning = xxhash.xxh3_128_hexdigest(repr((tokenizer and tokenizer.vocabulary_digest, ids)).encode())
+        meaning = xxhash.xxh3_128_hexdigest(repr((tokenizer and tokenizer._vocabulary_digest, ids)).encode())
         return Contents(id_dtype(ids.size).name, ids.size, tokenizer.pad_id if tokenizer else None, ids.end, meaning)
 
     def _encode(self, batch: RecordBatch, tokenizer: Tokenizer | None, tally: Tally) -> tuple[list[int], Documents]:
@@ -162,7 +162,7 @@ class Fields(Record):
         texts = tally.convert(((row, values[row]) for row in rows), checked)
         raw = {row: texts.pop(row) for row in list(texts) if isinstance(texts[row], str)}
         if raw and tokenizer is not None:
-            encoded, (flat, offsets) = tally.tokenize(raw, tokenizer.encode_plain)
+            encoded, (flat, offsets) = tally.tokenize(raw, tokenizer._encode_plain)
             texts |= zip(encoded, np.split(flat, offsets[1:-1]), strict=False)
         return texts
 

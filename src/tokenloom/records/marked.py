@@ -60,7 +60,7 @@ class Marked(Record):
                 halves = tally.convert(texts.items(), lambda text: self._halves(text, spelling))
                 scored = encode_answers(tokenizer, halves, tally)
             else:
-                rows, (values, offsets) = tally.tokenize(texts, tokenizer.encode_documents)
+                rows, (values, offsets) = tally.tokenize(texts, tokenizer._encode_documents)
                 lists |= zip(rows, np.split(values, offsets[1:-1]), strict=False)
         scored = dict(sorted((scored | tally.convert(lists.items(), lambda ids: self._unmarked(ids, token))).items()))
         size = tokenizer.vocab_size if tokenizer else max((int(ids.max()) + 1 for ids, _ in scored.values()), default=1)
@@ -68,7 +68,7 @@ class Marked(Record):
 
     def _forms(self, tokenizer: Tokenizer | None) -> tuple[str | None, int | None]:
         """The marker as it is found in text, and among ids. An added token is both."""
-        for token in tokenizer.added_tokens if tokenizer else ():
+        for token in tokenizer._added_tokens if tokenizer else ():
             if self.marker in (token.id, token.content):
                 return token.content, token.id
         return (self.marker, None) if isinstance(self.marker, str) else (None, self.marker)

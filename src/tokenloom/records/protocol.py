@@ -86,7 +86,7 @@ class Record(ABC):
                 "'openai-community/gpt2', a folder, a tokenizer.json, or 'bytes'."
             )
         size = tokenizer.vocab_size
-        return Contents(id_dtype(size).name, size, tokenizer.pad_id, tokenizer.eos_id, tokenizer.vocabulary_digest)
+        return Contents(id_dtype(size).name, size, tokenizer.pad_id, tokenizer.eos_id, tokenizer._vocabulary_digest)
 
     @abstractmethod
     def _encode(self, batch: RecordBatch, tokenizer: Tokenizer | None, tally: Tally) -> tuple[list[int], Documents]:

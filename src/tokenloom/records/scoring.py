@@ -29,9 +29,9 @@ _spellings: dict[object, _Spellings] = {}
 
 def encode_answers(tokenizer: Tokenizer, pairs: dict[int, tuple[str, str]], tally: Tally) -> dict[int, Scored]:
     """Each row's prompt and answer as one text document, in which the answer and the end token are scored."""
-    rows, wholes = tally.tokenize({row: "".join(pair) for row, pair in pairs.items()}, tokenizer.encode_documents)
+    rows, wholes = tally.tokenize({row: "".join(pair) for row, pair in pairs.items()}, tokenizer._encode_documents)
     ids = dict(zip(rows, _rows(wholes), strict=True))
-    rows, prompts = tally.tokenize({row: pairs[row][0] for row in rows}, tokenizer.encode_documents)
+    rows, prompts = tally.tokenize({row: pairs[row][0] for row in rows}, tokenizer._encode_documents)
     spellings = _spellings_of(tokenizer)
     sizes = spellings.sizes.copy()
     sizes[list(spellings.special.values())] = 0  # A document's own end token stands for no text.
@@ -55,7 +55,7 @@ def scored_from(ids: Array, first: int) -> Scored:
 
 def encode_scored(tokenizer: Tokenizer, texts: Sequence[tuple[str, Ranges, Ranges]]) -> list[Scored]:
     """Encode rendered texts, each given with its ranges to score and those in which special tokens are plain text."""
-    encoded = tokenizer.encode_rendered([text for text, _, _ in texts], [literal for _, _, literal in texts])
+    encoded = tokenizer._encode_rendered([text for text, _, _ in texts], [literal for _, _, literal in texts])
     spellings = _spellings_of(tokenizer)
     results = []
     for ids, (text, ranges, literal) in zip(_rows(encoded), texts, strict=True):
@@ -97,7 +97,7 @@ def _places_by_encoding(tokenizer: Tokenizer, ids: Array, text: str, edges: list
     origins = [(found[n - 1].start(), int(places[n - 1])) if (n := bisect_right(ends, e)) else (0, 0) for e in edges]
     runs = [(start, edge) for (start, _), edge in zip(origins, edges, strict=True)]
     inside = [[(max(a, start) - start, min(b, stop) - start) for a, b in touching(start, stop)] for start, stop in runs]
-    heads = tokenizer.encode_rendered([text[start:stop] for start, stop in runs], inside)
+    heads = tokenizer._encode_rendered([text[start:stop] for start, stop in runs], inside)
     result = []
     for index, ((_, place), head) in enumerate(zip(origins, _rows(heads), strict=True)):
         count, straddles = _cut(ids[place:], head, spellings.sizes)
@@ -124,10 +124,10 @@ def _rows(ragged: Ragged) -> list[Array]:
 
 def _spellings_of(tokenizer: Tokenizer) -> _Spellings:
     """Kept by digest, since a worker gets a new copy of the tokenizer with each task."""
-    key = tokenizer.vocabulary_digest, tuple(tokenizer.added_tokens)
+    key = tokenizer._vocabulary_digest, tuple(tokenizer._added_tokens)
     if (found := _spellings.get(key)) is None:
-        special = {token.content: token.id for token in tokenizer.added_tokens if token.special}
-        texts = np.array(tokenizer.token_bytes(), object)
+        special = {token.content: token.id for token in tokenizer._added_tokens if token.special}
+        texts = np.array(tokenizer._token_bytes(), object)
         for spelling, token in special.items():
             texts[token] = spelling.encode()
         if len(_spellings) >= 4:

@@ -55,7 +55,7 @@ class Text(Record):
             texts = {}
         if not tokenizer._reads_lines and not self.keep_blank and (empty := countOf(texts.values(), "")):
             tally.notes["empty_text"] += empty
-        rows, (values, offsets) = tally.tokenize(texts, tokenizer.encode_documents)
+        rows, (values, offsets) = tally.tokenize(texts, tokenizer._encode_documents)
         for row in texts.keys() - rows if lines_of_a_file and tally.faults else ():
             batch.lines[row] += _lines_before_fault(texts[row], tokenizer)
         kept = np.flatnonzero(np.diff(offsets))
@@ -71,7 +71,7 @@ def _is_text_file(name: str) -> bool:
 
 def _lines_before_fault(text: str, tokenizer: Tokenizer) -> int:
     try:
-        tokenizer.encode_documents([text] if "\n" in text else [])
+        tokenizer._encode_documents([text] if "\n" in text else [])
     except InputError as error:
         return (error.line or 1) - 1
     return 0

@@ -96,7 +96,7 @@ def _mixture(loader: Loader, steps: int) -> str:
 
 def _fills(loader: Loader, corpora: dict[str, Corpus]) -> str:
     layout: Any = loader.layout
-    own = next(iter(layout.sources.values())) if isinstance(layout, Mix) else layout
+    own: Any = next(iter(layout.sources.values())) if isinstance(layout, Mix) else layout
     length = own.length or max(int(length_counts(corpus._view)[0][-1:].sum()) for corpus in corpora.values())
     rows = loader._settings.batch_size or 8
     choices: dict[str, tuple[Callable[..., Layout], bool]] = {

@@ -35,7 +35,7 @@ Pieces = list[tuple[list[int], str]]
 def decode_span(runs: list[Run], most_tokens: int | None = None) -> Iterator[tuple[str, Pieces]]:
     """The kind and the pieces of each run of one span. A character that two runs share goes with the second."""
     tokenizer, decoder = runs[0].tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
-    spellings, ids, text = tokenizer.token_bytes() if tokenizer else (), [], ""
+    spellings, ids, text = tokenizer._token_bytes() if tokenizer else (), [], ""
     left = sum(run.length for run in runs) if most_tokens is None else most_tokens
     for run in runs:
         pieces: Pieces = [] if run.ids else [([], f"{run.length:,} position{'s' * (run.length != 1)}")]
@@ -68,7 +68,8 @@ def rows_of(placement: Placement, batches: range) -> Iterator[list[Run]]:
     for index in batches:
         arrays = fill.arrays(index)
         ids = arrays.get("input_ids")
-        scored = arrays["loss_mask"] > 0 if ids is None else arrays.get("targets", arrays.get("labels")) != IGNORE
+        labels = arrays.get("labels", arrays.get("targets"))
+        scored = np.asarray(arrays["loss_mask"] > 0 if ids is None else labels != IGNORE)
         rows: list[list[Run]] = [[] for _ in range(0 if placement.fillers[index] else len(scored))]
         for span in Fragments(placement.spans_of(index), placement.sources).listed():
             row, flags = rows[span.row], scored[span.row, span.column : span.column + span.length]

@@ -18,7 +18,7 @@ _END_BYTE = b"\xff"  # Never part of UTF-8, so it can stand for the end token in
 class ByteTokenizer(FramedTokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, and 256 is the end token."""
 
-    kind = "bytes"
+    _kind = "bytes"
 
     def __init__(self, settings: Settings | None = None) -> None:
         plain = Settings(_END.id + 1, eos_id=_END.id, suffix=[_END.id], special_tokens={"eos_token": _END.content})
@@ -30,12 +30,12 @@ class ByteTokenizer(FramedTokenizer):
         return cls(Settings.from_bytes(files[SETTINGS_FILE]))
 
     @property
-    def vocabulary_digest(self) -> str:
+    def _vocabulary_digest(self) -> str:
         """A digest of what the ids mean."""
-        return digest(self.kind)
+        return digest(self._kind)
 
     @property
-    def added_tokens(self) -> Sequence[AddedToken]:
+    def _added_tokens(self) -> Sequence[AddedToken]:
         """The end token."""
         return (_END,)
 
@@ -47,7 +47,7 @@ class ByteTokenizer(FramedTokenizer):
             run[run != _END.id].astype(np.uint8).tobytes().decode(errors="replace") for run in runs
         )
 
-    def token_bytes(self) -> Sequence[bytes]:
+    def _token_bytes(self) -> Sequence[bytes]:
         """Each byte, and nothing for the end token."""
         return [*(bytes([value]) for value in range(256)), b""]
 

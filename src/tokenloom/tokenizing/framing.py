@@ -44,7 +44,7 @@ class Settings:
 class FramedTokenizer(Tokenizer):
     """A tokenizer whose special tokens are found by their spelling and can be chosen by the user."""
 
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
@@ -69,20 +69,20 @@ class FramedTokenizer(Tokenizer):
     @property
     def fingerprint(self) -> str:
         """A digest of the files, which hold the rules, the settings and the templates, and no name or path."""
-        return digest({name: xxhash.xxh3_128_hexdigest(data) for name, data in self.files().items()})
+        return digest({name: xxhash.xxh3_128_hexdigest(data) for name, data in self._files().items()})
 
-    def files(self) -> dict[str, bytes]:
+    def _files(self) -> dict[str, bytes]:
         """The files, by name, from which `restore_tokenizer` makes this tokenizer again."""
-        stored = {"kind": self.kind, "settings": asdict(self._settings)}
+        stored = {"kind": self._kind, "settings": asdict(self._settings)}
         return {SETTINGS_FILE: orjson.dumps(stored, option=orjson.OPT_SORT_KEYS)}
 
-    def encode_plain(self, texts: Sequence[str]) -> Ragged:
+    def _encode_plain(self, texts: Sequence[str]) -> Ragged:
         """Each text with nothing added."""
         return self._encode(texts, self._settings.parse_special)
 
-    def encode_documents(self, texts: Sequence[str]) -> Ragged:
+    def _encode_documents(self, texts: Sequence[str]) -> Ragged:
         """Each text with the special tokens that the tokenizer adds, and an end token unless it ends in one."""
-        values, offsets = self.encode_plain(texts)
+        values, offsets = self._encode_plain(texts)
         prefix, suffix = self._settings.prefix, self._settings.suffix
         ids = np.array([*prefix, *suffix], values.dtype)
         places = np.repeat(np.stack([offsets[:-1], offsets[1:]], axis=1), [len(prefix), len(suffix)], axis=1)
@@ -96,7 +96,7 @@ class FramedTokenizer(Tokenizer):
         framed = _insert(values, places[wanted], np.broadcast_to(ids, places.shape)[wanted])
         return Ragged(framed, offsets + offsets_of(wanted.sum(axis=1)))
 
-    def encode_rendered(self, texts: Sequence[str], literal: Sequence[Ranges] | None = None) -> Ragged:
+    def _encode_rendered(self, texts: Sequence[str], literal: Sequence[Ranges] | None = None) -> Ragged:
         """Each text with nothing added and special tokens parsed, except those that touch its `literal` ranges."""
         mixed = {}
         for index, ranges in enumerate(literal or ()):
@@ -123,9 +123,9 @@ class FramedTokenizer(Tokenizer):
 
     @cached_property
     def _spellings(self) -> tuple[re.Pattern[str], dict[str, int]]:
-        longest_first = sorted((token.content for token in self.added_tokens), key=len, reverse=True)
+        longest_first = sorted((token.content for token in self._added_tokens), key=len, reverse=True)
         pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        return pattern, {token.content: token.id for token in self.added_tokens if token.special}
+        return pattern, {token.content: token.id for token in self._added_tokens if token.special}
 
     def _checked_ids(self, ids: ArrayLike) -> Ints:
         array = np.asarray(ids).reshape(-1)
@@ -141,7 +141,7 @@ class FramedTokenizer(Tokenizer):
     def _adopt(self, settings: Settings) -> None:
         self._settings, self.vocab_size = settings, settings.vocab_size
         self.bos_id, self.eos_id, self.pad_id = settings.bos_id, settings.eos_id, settings.pad_id
-        self.special_tokens, self.chat_templates = settings.special_tokens, settings.chat_templates
+        self._special_tokens, self._chat_templates = settings.special_tokens, settings.chat_templates
 
     def _with_settings(self, eos: object, bos: object, pad: object, parse_special: bool) -> Self:
         """A copy in which the tokens that are given take the place of the tokenizer's own."""
@@ -170,7 +170,7 @@ class FramedTokenizer(Tokenizer):
             return found
         if len(ids := self.encode(token)) == 1 and self.decode(ids) == token:
             return ids[0]
-        known = ", ".join([repr(added.content) for added in self.added_tokens if added.special][:12])
+        known = ", ".join([repr(added.content) for added in self._added_tokens if added.special][:12])
         raise ConfigError(
             f"{role}={token!r} is not one token of the tokenizer {self.name}; give an id or a token's spelling. "
             + (f"Its special tokens include {known}." if known else "It has no special tokens.")

@@ -15,9 +15,9 @@ from tokenloom.tokenizing.subword import SubwordTokenizer
 from tokenloom.tokenizing.vocab import Vocab
 
 _RESTORERS: dict[str, Callable[[Mapping[str, bytes]], Tokenizer]] = {
-    ByteTokenizer.kind: ByteTokenizer.restore,
-    SubwordTokenizer.kind: SubwordTokenizer.restore,
-    Vocab.kind: Vocab._restore,
+    ByteTokenizer._kind: ByteTokenizer.restore,
+    SubwordTokenizer._kind: SubwordTokenizer.restore,
+    Vocab._kind: Vocab._restore,
 }
 
 
@@ -57,7 +57,7 @@ def load_tokenizer(
 
 
 def restore_tokenizer(files: Mapping[str, bytes]) -> Tokenizer:
-    """The tokenizer whose `files()` these are."""
+    """The tokenizer whose `_files()` these are."""
     try:
         return _RESTORERS[orjson.loads(files[SETTINGS_FILE])["kind"]](files)
     except (KeyError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ from tokenloom.arrays import Ragged
 from tokenloom.errors import ConfigError, TokenloomError
 
 SETTINGS_FILE = "tokenloom.json"
-"""Among every tokenizer's `files()`: a JSON object whose "kind" says which class restores them."""
+"""Among every tokenizer's `_files()`: a JSON object whose "kind" says which class restores them."""
 
 Ranges = Sequence[tuple[int, int]]
 """The start and stop of each of some runs of characters."""
@@ -48,9 +48,9 @@ class Tokenizer(ABC):
     bos_id: int | None
     eos_id: int | None
     pad_id: int | None
-    chat_templates: Mapping[str, str] = MappingProxyType({})
+    _chat_templates: Mapping[str, str] = MappingProxyType({})
     """Jinja texts by name. A lone template is called "default"."""
-    special_tokens: Mapping[str, str] = MappingProxyType({})
+    _special_tokens: Mapping[str, str] = MappingProxyType({})
     """Spellings by the names that chat templates use, such as "eos_token"."""
     _reads_lines = False
     """Whether it frames each line of a text, blank ones too. Its `InputError` then gives the line within the text."""
@@ -58,7 +58,7 @@ class Tokenizer(ABC):
     """Whether to leave out the fast engine. A tokenizer that has none ignores this."""
 
     @property
-    def added_tokens(self) -> Sequence[AddedToken]:
+    def _added_tokens(self) -> Sequence[AddedToken]:
         """The tokens that are found by their spelling, special or not."""
         return ()
 
@@ -69,24 +69,26 @@ class Tokenizer(ABC):
 
     @property
     @abstractmethod
-    def vocabulary_digest(self) -> str:
+    def _vocabulary_digest(self) -> str:
         """A digest of what the ids mean. It is the same however the tokenizer was given or set up."""
 
     @abstractmethod
-    def encode_documents(self, texts: Sequence[str]) -> Ragged:
+    def _encode_documents(self, texts: Sequence[str]) -> Ragged:
         """Each text with the special tokens that the tokenizer adds, ending in exactly one end token if it has one."""
 
     @abstractmethod
-    def encode_plain(self, texts: Sequence[str]) -> Ragged:
+    def _encode_plain(self, texts: Sequence[str]) -> Ragged:
         """Each text with nothing added."""
 
-    def encode_rendered(self, texts: Sequence[str], literal: Sequence[Ranges] | None = None) -> Ragged:
+    def _encode_rendered(self, texts: Sequence[str], literal: Sequence[Ranges] | None = None) -> Ragged:
         """Each text with nothing added and special tokens parsed, except those that touch its `literal` ranges."""
         raise ConfigError(f"The tokenizer {self.name} cannot encode a chat template; use a subword tokenizer.")
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with nothing added."""
-        ids: list[int] = self.encode_plain([text]).values.tolist()
+        if not isinstance(text, str):
+            raise ConfigError(f"encode takes one string, not a {type(text).__name__}. Call it for each text.")
+        ids: list[int] = self._encode_plain([text]).values.tolist()
         return ids
 
     @abstractmethod
@@ -94,9 +96,9 @@ class Tokenizer(ABC):
         """The text of `ids`, special tokens spelled out."""
 
     @abstractmethod
-    def token_bytes(self) -> Sequence[bytes]:
+    def _token_bytes(self) -> Sequence[bytes]:
         """The bytes of text that each id stands for; special tokens stand for none."""
 
     @abstractmethod
-    def files(self) -> dict[str, bytes]:
+    def _files(self) -> dict[str, bytes]:
         """The files, by name, from which `restore_tokenizer` makes this tokenizer again."""

@@ -23,7 +23,7 @@ from tokenloom.tokenizing.protocol import SETTINGS_FILE, AddedToken, EnginesDiff
 class SubwordTokenizer(FramedTokenizer):
     """Gives the ids of the `tokenizers` library. It holds only data; engines are built where text is encoded."""
 
-    kind = "subword"
+    _kind = "subword"
 
     def __init__(self, name: str, definition: bytes, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -57,32 +57,32 @@ class SubwordTokenizer(FramedTokenizer):
         """The reverse of `files`."""
         return cls(DEFINITION, files[DEFINITION], Settings.from_bytes(files[SETTINGS_FILE]))
 
-    def files(self) -> dict[str, bytes]:
+    def _files(self) -> dict[str, bytes]:
         """The files that restore this tokenizer. A folder of them also loads in `transformers`."""
         # The generic class takes the definition as it is; a model's own class may rebuild parts of it.
-        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
-        templates = [{"name": name, "template": text} for name, text in sorted(self.chat_templates.items())]
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self._special_tokens}
+        templates = [{"name": name, "template": text} for name, text in sorted(self._chat_templates.items())]
         if templates:
             config["chat_template"] = (
-                self.chat_templates["default"] if self.chat_templates.keys() == {"default"} else templates
+                self._chat_templates["default"] if self._chat_templates.keys() == {"default"} else templates
             )
         return {
-            **super().files(),
+            **super()._files(),
             DEFINITION: self._definition,
             CONFIG: orjson.dumps(config, option=orjson.OPT_SORT_KEYS),
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        bulky = ("_tokens", "_token_bytes", "_spellings")
+        bulky = ("_tokens", "_bytes_by_id", "_spellings")
         return {key: value for key, value in vars(self).items() if key not in bulky}
 
     @cached_property
-    def vocabulary_digest(self) -> str:
+    def _vocabulary_digest(self) -> str:
         """A digest of each id's spelling."""
         return digest(self._tokens)
 
     @cached_property
-    def added_tokens(self) -> Sequence[AddedToken]:
+    def _added_tokens(self) -> Sequence[AddedToken]:
         """The tokens that are found by their spelling, special or not."""
         return added_tokens(orjson.loads(self._definition))
 
@@ -99,12 +99,12 @@ class SubwordTokenizer(FramedTokenizer):
         """The text of `ids`, special tokens spelled out."""
         return self._engine.reference.decode(self._checked_ids(ids).tolist())
 
-    def token_bytes(self) -> Sequence[bytes]:
+    def _token_bytes(self) -> Sequence[bytes]:
         """The bytes of text that each id stands for, after any normalizer; special tokens stand for none."""
-        return self._token_bytes
+        return self._bytes_by_id
 
     @cached_property
-    def _token_bytes(self) -> Sequence[bytes]:
+    def _bytes_by_id(self) -> Sequence[bytes]:
         return tuple(token_bytes(orjson.loads(self._definition)))
 
     @cached_property

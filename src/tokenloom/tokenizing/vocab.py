@@ -33,7 +33,7 @@ class Vocab(Tokenizer):
     `vocab["cat"]` is an id and `vocab[7]` a symbol; `len`, `in` and iteration see the symbols in id order.
     """
 
-    kind = "vocab"
+    _kind = "vocab"
     _reads_lines = True
 
     symbols: tuple[str, ...]
@@ -56,7 +56,7 @@ class Vocab(Tokenizer):
         self.bos_id, self.eos_id = next(iter(self._before), None), next(iter(self._after), None)
         self.pad_id, self.unk_id = ids.get(PAD), ids.get(UNKNOWN, ids.get("<UNK>"))
         roles = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
-        self.special_tokens = {role: self.symbols[index] for role, index in roles.items() if index is not None}
+        self._special_tokens = {role: self.symbols[index] for role, index in roles.items() if index is not None}
         self._reserved = [index for index in (self.bos_id, self.eos_id, self.pad_id) if index is not None]
 
     @classmethod
@@ -165,18 +165,18 @@ class Vocab(Tokenizer):
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the symbols, their counts and the settings."""
-        return digest({name: data.decode() for name, data in self.files().items()})
+        return digest({name: data.decode() for name, data in self._files().items()})
 
     @cached_property
-    def vocabulary_digest(self) -> str:
+    def _vocabulary_digest(self) -> str:
         """A digest of each id's symbol."""
         return digest(self.symbols)
 
-    def encode_documents(self, texts: Sequence[str]) -> Ragged:
+    def _encode_documents(self, texts: Sequence[str]) -> Ragged:
         """Each text, with the markers around each of its lines."""
         return self._encode(texts, self._before, self._after)
 
-    def encode_plain(self, texts: Sequence[str]) -> Ragged:
+    def _encode_plain(self, texts: Sequence[str]) -> Ragged:
         """Each text, with no markers."""
         return self._encode(texts, [], [])
 
@@ -197,17 +197,17 @@ class Vocab(Tokenizer):
         text = "\n".join(map(self._rules.separator.join, lines if lines[-1] else lines[:-1]))
         return text.encode("latin-1").decode(errors="replace") if self._rules.unit == "byte" else text
 
-    def token_bytes(self) -> Sequence[bytes]:
+    def _token_bytes(self) -> Sequence[bytes]:
         """The bytes of each symbol and of the separator after it. Markers, padding and `<unk>` stand for none."""
-        silent, encoding = set(self.special_tokens.values()), "latin-1" if self._rules.unit == "byte" else "utf-8"
+        silent, encoding = set(self._special_tokens.values()), "latin-1" if self._rules.unit == "byte" else "utf-8"
         return [b"" if symbol in silent else (symbol + self._rules.separator).encode(encoding) for symbol in self]
 
-    def files(self) -> dict[str, bytes]:
+    def _files(self) -> dict[str, bytes]:
         """The settings, and the symbols with their counts, as JSON."""
         settings = {"rules": asdict(self._rules), "markers": self._markers, "parse_special": self._parse_special}
         listing = {"symbols": self.symbols, "counts": self.counts}
         return {
-            SETTINGS_FILE: orjson.dumps({"kind": self.kind, "settings": settings}, option=orjson.OPT_SORT_KEYS),
+            SETTINGS_FILE: orjson.dumps({"kind": self._kind, "settings": settings}, option=orjson.OPT_SORT_KEYS),
             _SYMBOLS_FILE: orjson.dumps(listing, option=orjson.OPT_SERIALIZE_NUMPY),
         }
 

@@ -58,7 +58,7 @@ def open_foreign(files: Sequence[Path], eos_id: int | None, tokenizer: Any, dtyp
         from tokenloom.tokenizing import load_tokenizer
 
         tokenizer = load_tokenizer(tokenizer, eos=eos_id)
-        contents = Contents("", tokenizer.vocab_size, tokenizer.pad_id, tokenizer.eos_id, tokenizer.vocabulary_digest)
+        contents = Contents("", tokenizer.vocab_size, tokenizer.pad_id, tokenizer.eos_id, tokenizer._vocabulary_digest)
     shards = [_open_file(file, dtype, contents) for file in files]
     for shard in shards:
         if dtype is not None and shard.dtype.itemsize != np.dtype(dtype).itemsize:

@@ -79,7 +79,7 @@ class ChatRecord(Record):
 
     def _templates(self, tokenizer: Tokenizer) -> "tuple[ChatTemplate, ChatTemplate]":
         """The templates for chats without tools, and with them."""
-        known = tokenizer.chat_templates
+        known = tokenizer._chat_templates
         if self.template is not None:
             sources = [known.get(self.template, self.template)] * 2
             if "{{" not in sources[0] and "{%" not in sources[0]:
@@ -95,8 +95,8 @@ class ChatRecord(Record):
                 f"The tokenizer {tokenizer.name} has no chat template. Use an instruction-tuned model's tokenizer, or "
                 f"give the Jinja text as template=.{named}"
             )
-        variables = json.dumps({**tokenizer.special_tokens, **(self.template_kwargs or {})})
-        settings = variables, self.date or self._today, tuple(tokenizer.added_tokens)
+        variables = json.dumps({**tokenizer._special_tokens, **(self.template_kwargs or {})})
+        settings = variables, self.date or self._today, tuple(tokenizer._added_tokens)
         return _template(sources[0], *settings), _template(sources[1], *settings)
 
     def _chat_fields(self) -> tuple[str, ...]:
