@@ -41,7 +41,7 @@ def checked_rules(unit: str, delimiter: str | None, lowercase: bool, normalize: 
 def checked_specials(specials: Any, markers: str, normalize: bool) -> tuple[list[str], str]:
     """The symbols that come first, which include the markers, and the kind of markers."""
     ordered = isinstance(specials, Iterable) and not isinstance(specials, str | set | frozenset)
-    given = list(specials) if ordered else [None]
+    given: list[Any] = list(specials) if ordered else [None]
     if not all(isinstance(symbol, str) and symbol and symbol.isprintable() for symbol in given):
         raise ConfigError(f"specials={specials!r:.100} is not a list of symbols; give one such as ['<eos>', '<unk>'].")
     if isinstance(markers, Default):
