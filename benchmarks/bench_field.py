@@ -46,8 +46,8 @@ LOADERS = {
     "nanogpt": "nanoGPT-style loop",
     "bare": "bare gather and cast",
 }
-SLOW_SHARE = 5
-"""datatrove has its tokenizer built in, and gets this many times less text."""
+SLOW_SHARE = 10
+"""datatrove has its tokenizer built in, and gets this many times less text. Its start-up then weighs more."""
 
 
 def run(arguments, scratch, **variables):
