@@ -31,9 +31,6 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist loadfile
 	PYTHONPATH=$(TOKENIZERS_1) $(BIN)/pytest --quiet tests/tokenizing
 
-.venv-peers/complete: benchmarks/peers.sh
-	bash benchmarks/peers.sh
-	touch $@
-
-bench: setup .venv-peers/complete
+bench: setup
+	sh benchmarks/peers.sh
 	@for name in $(BENCH); do $(BIN)/python benchmarks/bench_$$name.py || exit; done

@@ -1,21 +1,28 @@
 """A progress bar on standard error, with the rate and the time left."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_SECONDS_BETWEEN_DRAWINGS = 0.25
 
 
 class Progress:
     """Counts work done, from any thread. With no bar behind it, it does nothing."""
 
     def __init__(self, bar: Any = None) -> None:
-        self._bar = bar
+        self._bar, self._drawn = bar, 0.0
 
     def advance(self, amount: int) -> None:
         """Count `amount` as done now."""
         if self._bar is not None:
             self._bar.advance(self._bar.task_ids[0], amount)
+            # Drawing here spares a thread, which rich would leave running for a moment after the bar has gone.
+            if (now := time.monotonic()) > self._drawn + _SECONDS_BETWEEN_DRAWINGS:
+                self._drawn = now
+                self._bar.refresh()
 
     def discount(self, amount: int) -> None:
         """Take work that was done before off the total, so that it does not flatter the rate."""
@@ -37,6 +44,6 @@ def progress_bar(label: str, total_bytes: int | None, shown: bool | None) -> Ite
     columns = [progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()]
     clock = progress.TimeRemainingColumn(elapsed_when_finished=True) if total_bytes else progress.TimeElapsedColumn()
     console = Console(stderr=True)
-    with progress.Progress(label, *columns, clock, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
+    with progress.Progress(label, *columns, clock, console=console, auto_refresh=False, redirect_stdout=False) as bar:
         bar.add_task(label, total=total_bytes)
         yield Progress(bar)

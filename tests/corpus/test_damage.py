@@ -31,10 +31,10 @@ def test_a_cut_or_missing_shard_is_found_on_opening(tmp_path):
         tl.Corpus.open(tmp_path)
 
 
-def test_a_flipped_bit_anywhere_in_the_manifest_is_found(tmp_path):
+def test_a_flipped_bit_anywhere_in_the_manifest_is_found(tmp_path, fuzz_rounds):
     stored_corpus(tmp_path, DOCUMENTS)
     intact, pick = (tmp_path / "manifest.json").read_bytes(), random.Random(0)
-    for place in range(len(intact)):
+    for place in [*range(len(intact))] * fuzz_rounds:
         flipped = bytearray(intact)
         flipped[place] ^= 1 << pick.randrange(8)
         (tmp_path / "manifest.json").write_bytes(flipped)
@@ -80,3 +80,9 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format": "tokenloom", "version": 2}')
     with pytest.raises(tl.CorruptCorpus, match="Upgrade"):
         tl.Corpus.open(tmp_path)
+
+
+def test_a_manifest_too_large_to_open_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.corpus.manifest.MAX_MANIFEST_BYTES", 100)
+    with pytest.raises(tl.ConfigError, match="several corpora"):
+        stored_corpus(tmp_path, DOCUMENTS)

@@ -105,7 +105,7 @@ def test_a_file_without_an_index_is_not_scanned_for_plain_chunks(tmp_path):
     assert loader.batch_at(len(loader) * 9 // 10).loss_divisor == 2 * 2047
 
 
-def test_cut_and_inconsistent_files_are_corrupt(tmp_path):
+def test_damaged_and_inconsistent_files_are_corrupt(tmp_path, fuzz_rounds):
     write_megatron(tmp_path / "m", DOCUMENTS, per_sequence=4)
     write_llmc(tmp_path / "l.bin", DOCUMENTS)
     write_datatrove(tmp_path / "d.ds", DOCUMENTS, random_masks(0, DOCUMENTS))
@@ -117,7 +117,7 @@ def test_cut_and_inconsistent_files_are_corrupt(tmp_path):
             path.write_bytes(changed)
             with pytest.raises(tl.CorruptCorpus):
                 tl.Corpus.open(opened, eos_id=EOS)
-        for _ in range(150 if "d" in path.suffix[2:] else 0):
+        for _ in range(150 * fuzz_rounds if "d" in path.suffix[2:] else 0):
             changed = bytearray(intact)
             changed[pick.randrange(len(changed))] = pick.choice([0, 1, 8, 127, 128, 255])
             path.write_bytes(changed)

@@ -170,3 +170,9 @@ def test_the_command_reports_faults_without_a_traceback(cli, arguments, message)
     result = cli("prepare", *arguments, "-o", "corpus", "--tokenizer", "bytes", check=False)
     assert result.returncode == 1
     assert message in result.stderr
+
+
+def test_a_url_that_went_through_pathlib_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tl.ConfigError, match="as a string"):
+        tl.prepare(["Some text."], Path("memory://bucket/corpus"), tokenizer="bytes")

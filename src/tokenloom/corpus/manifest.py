@@ -13,7 +13,7 @@ import xxhash
 
 from tokenloom.corpus.digest import RunDigest
 from tokenloom.documents import Contents
-from tokenloom.errors import CorruptCorpus
+from tokenloom.errors import ConfigError, CorruptCorpus
 
 MANIFEST = "manifest.json"
 UNFINISHED = "UNFINISHED"
@@ -147,7 +147,13 @@ class Manifest:
             "outline": Outline.of(self.shards)._asdict(),
         }
         shards = b",\n".join(orjson.dumps(shard.to_json()) for shard in self.shards)
-        return sealed(_BODY % (orjson.dumps(head)[1:-1], shards, orjson.dumps(self.preparation)))
+        data = sealed(_BODY % (orjson.dumps(head)[1:-1], shards, orjson.dumps(self.preparation)))
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise ConfigError(
+                f"{len(self.shards):,} shards need a manifest of over {MAX_MANIFEST_BYTES:,} bytes, the limit. Prepare "
+                "the inputs as several corpora."
+            )
+        return data
 
 
 def sealed(body: bytes) -> bytes:

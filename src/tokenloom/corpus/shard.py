@@ -5,16 +5,12 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
-from functools import cached_property, partial
-from pathlib import Path
-from threading import Event
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.corpus.fetching import Job, fetch_together
 from tokenloom.corpus.folder import Folder
 from tokenloom.corpus.manifest import NPY_HEADER_BYTES, ShardEntry
 from tokenloom.corpus.writing import columns_of, is_terminated
@@ -24,16 +20,12 @@ from tokenloom.errors import CorruptCorpus
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tokenloom.corpus.remote import RemoteFolder
 
 MAX_OPEN_COLUMNS = 16_384  # A quarter of Linux's default limit on a process's maps.
 
 _NARROW = np.dtype("uint16")
 _T = TypeVar("_T")
 _open_columns: deque[tuple[weakref.ref[Shard], str]] = deque()
-_remote_maps: dict[tuple[weakref.ref[Shard], str], tuple[Path, int]] = {}
-"""The cached file behind each open column of a remote shard, and its inode."""
-_evictions_seen: dict[Path, int] = {}
 
 
 class Shard(ABC):
@@ -172,68 +164,3 @@ class StoredShard(Shard):
             f"{self._folder.location}/{self._files[column].name} does not match the manifest ({cause}). "
             "Run `tokenloom verify` to list the damage."
         )
-
-
-class RemoteShard(StoredShard):
-    """A shard that is read from the cache. An evicted file takes up its space for as long as it is mapped."""
-
-    _folder: RemoteFolder
-
-    def __init__(self, folder: Folder, entry: ShardEntry, contents: Contents) -> None:
-        super().__init__(folder, entry, contents)
-        self.remote_bytes = entry.columns["values"].size
-
-    def lacks(self, column: str) -> bool:
-        """Whether the shard has a column that is not open."""
-        return column in self._files and ("unscored" if column == "scored" else column) not in vars(self)
-
-    def fetch(self, column: str, stop: Event) -> None:
-        """Bring a column into the cache. Any thread may call this."""
-        self._folder.path(self._files[column], stop)
-
-    def touch(self) -> None:
-        """Keep the shard's files from being evicted soon."""
-        self._folder.cache.touch(self._files.values())
-
-    def release(self) -> None:
-        """Unmap the values."""
-        _unmap((weakref.ref(self), "values"))
-
-    def _opened(self, attribute: str, column: _T) -> _T:
-        cache = self._folder.cache
-        if _evictions_seen.get(cache.root) != (evictions := cache.evictions()):
-            _evictions_seen[cache.root] = evictions
-            for key, (path, inode) in list(_remote_maps.items()):
-                if _inode(path) != inode or not inode:
-                    _unmap(key)
-        if attribute in self._files:
-            path = cache.path(self._files[attribute])
-            _remote_maps[weakref.ref(self), attribute] = path, _inode(path)
-        return super()._opened(attribute, column)
-
-
-def fetch_columns(shards: Iterable[Shard], column: str) -> None:
-    """Fetch a column of those shards that are remote, side by side instead of as each is read."""
-    wanted = [shard for shard in shards if isinstance(shard, RemoteShard) and shard.lacks(column)]
-    if len(wanted) > 1:
-        jobs: list[Job] = [partial(shard.fetch, column) for shard in wanted]
-        fetch_together(jobs)
-
-
-def release_remote_maps() -> None:
-    """Unmap every cached file. Whatever is read again is mapped again."""
-    for key in list(_remote_maps):
-        _unmap(key)
-
-
-def _unmap(key: tuple[weakref.ref[Shard], str]) -> None:
-    _remote_maps.pop(key, None)
-    if (shard := key[0]()) is not None:
-        vars(shard).pop(key[1], None)
-
-
-def _inode(path: Path) -> int:
-    try:
-        return path.stat().st_ino
-    except FileNotFoundError:
-        return 0

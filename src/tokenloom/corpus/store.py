@@ -13,7 +13,8 @@ from tokenloom.arrays import Cut, Ints, cut_ranges, expand, groups, interval_at,
 from tokenloom.corpus.digest import digest_documents, digest_json, fingerprint_of
 from tokenloom.corpus.folder import Folder
 from tokenloom.corpus.manifest import ManifestFile
-from tokenloom.corpus.shard import MemoryShard, RemoteShard, Shard, StoredShard, fetch_columns, stored_dtype
+from tokenloom.corpus.remote_shard import RemoteShard, fetch_columns
+from tokenloom.corpus.shard import MemoryShard, Shard, StoredShard, stored_dtype
 from tokenloom.documents import Contents, Documents, join_tables
 from tokenloom.errors import ConfigError, CorruptCorpus
 from tokenloom.tokenizing.protocol import Tokenizer

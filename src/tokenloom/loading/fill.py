@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from tokenloom.arrays import Array, Ints, groups, interval_at, ranges
 from tokenloom.loading.placement import Placement
 
 IGNORE = -100
+_LARGEST_RECYCLED_BYTES = 31 << 20  # glibc adapts to blocks of up to 32 MiB.
 _SHORT_RUN = 64  # Up to here, setting cells through one index array beats a slice for each run.
 _PIECES_A_SHARD = 512  # From here on, copying all pieces of one length together beats a slice for each.
 
@@ -20,6 +21,7 @@ class Fill:
 
     def __init__(self, placement: Placement) -> None:
         spans, form = placement.spans, placement.form
+        _keep_freed_memory()
         self._vectors = placement.contents.kind == "vectors"
         self._shapes = list(zip(placement.rows.tolist(), placement.widths.tolist(), strict=True))
         self.inputs = Gather(placement, spans.source, placement.cell, spans.start, spans.length, placement.padding)
@@ -52,6 +54,13 @@ class Fill:
         if self._positions:
             arrays["position_ids"] = self._positions.read(index).reshape(shape)
         return arrays
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc gives freed memory back to the system once it is twice the largest block ever freed, and each batch then
+    pays for its pages again: five times the cost of filling them. Freeing one untouched block lifts that bar."""
+    np.empty(_LARGEST_RECYCLED_BYTES, np.uint8)
 
 
 class _Pad(NamedTuple):
@@ -106,7 +115,7 @@ class Gather:
     @cached_property
     def shards(self) -> list[Any]:
         """The shard of each piece."""
-        return [self._shards[number] for number in self._shard.tolist()]
+        return np.fromiter(self._shards, object, len(self._shards))[self._shard].tolist()  # type: ignore[no-any-return]
 
     @cached_property
     def starts(self) -> list[int]:

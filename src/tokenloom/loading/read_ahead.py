@@ -17,7 +17,7 @@ from tokenloom.arrays import Array
 from tokenloom.corpus.fetching import Fetchers
 from tokenloom.corpus.file_cache import cache_limit
 from tokenloom.corpus.mapping import disk_reads, will_need
-from tokenloom.corpus.shard import RemoteShard, fetch_columns, release_remote_maps
+from tokenloom.corpus.remote_shard import RemoteShard, fetch_columns, release_remote_maps
 from tokenloom.layouts.plan import Plan
 from tokenloom.loading.fill import Fill, Gather
 from tokenloom.loading.placement import Placement

@@ -1,6 +1,7 @@
 """An output in an object store. Shards go there straight from memory, so they need no room on a local disk."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
@@ -21,6 +22,8 @@ from tokenloom.sources.files import is_url, without_query
 def output_at(location: Any) -> Output:
     """The output that a path or a URL names."""
     name = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if isinstance(name, str) and re.match(r"[a-z][a-z0-9]+:/[^/]", name):
+        raise ConfigError(f"output={name!r} looks like a URL that pathlib has spoilt. Give a URL as a string.")
     if not isinstance(name, str) or not is_url(name):
         return Output(location)
     if name.startswith("file://"):
