@@ -177,8 +177,8 @@ def main():
         OUT.mkdir(exist_ok=True)
         with (large := OUT / "large.jsonl").open("wb") as out:
             for _ in range(arguments.scale):
-                with source.open("rb") as part:
-                    shutil.copyfileobj(part, out)
+                with source.open("rb") as whole:
+                    shutil.copyfileobj(whole, out)
             os.fsync(out.fileno())
         name = f"GPT-2: tokenloom prepare, {arguments.scale} times the input"
         report(name, large, [afresh(command(MODEL, large), folder)])

@@ -21,7 +21,7 @@ def threads(monkeypatch):
 
 
 def threads_left():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("tokenloom-ahead")]
+    return [thread for thread in threading.enumerate() if thread.name.startswith("tokenloom-")]
 
 
 def loader_of(rows=20, **settings):

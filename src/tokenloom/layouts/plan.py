@@ -88,6 +88,8 @@ class Plan(ABC):
     """The corpora that it reads. Streams are not among them."""
     even: bool = True
     """Whether all epochs have the same number of steps."""
+    stateless: bool = False
+    """Whether dealing changes nothing in it, so that another thread may plan ahead."""
     stream_tokens: int | None = None
     """For a plan that reads streams, how many tokens it is worth planning ahead."""
 

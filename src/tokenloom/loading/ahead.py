@@ -1,13 +1,13 @@
-"""Makes large batches in a thread while the model works. In a tight loop a thread only costs time, so none is started.
+"""Plans and makes large batches while the model works. In a tight loop a thread only costs time, so none is started.
 
-Planning, transforms, device copies and the loader's position stay with the thread that iterates.
+Transforms, device copies and the loader's position stay with the thread that iterates.
 """
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
@@ -33,24 +33,46 @@ class Ahead:
 
     def __init__(self, output: Output) -> None:
         self._output, self._thread = output, ThreadPoolExecutor(1, "tokenloom-ahead")
-        self._slow_after = float("inf")
+        self._planner = ThreadPoolExecutor(1, "tokenloom-planner")
+        self._worthwhile = False
+
+    def pace(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """The same blocks, timed. Where that is safe, the next is planned while this one is taken."""
+        block, slow = next(blocks, None), False
+        while block is not None:
+            # Remote shards are asked for and let go as batches are made, which is the iterating thread's business.
+            local = not any(source.view.store.remote for source in block.placement.sources)
+            self._worthwhile = slow and local and _values_a_batch(block) >= _LEAST_VALUES
+            early = self._worthwhile and block.schedule.plan.stateless and not block.final
+            planning, started = self._planner.submit(_next_ready, blocks) if early else None, time.perf_counter()
+            yield block
+            slow = time.perf_counter() - started > _LEAST_SECONDS * len(block)
+            block = planning.result() if planning else next(blocks, None)
 
     def maker(self, block: Block) -> Make:
         """What to call in place of `Output.batch`, for each of the block's batches in turn."""
-        now, placement = time.perf_counter(), block.placement
-        slow, self._slow_after = now > self._slow_after, now + _LEAST_SECONDS * len(block)
-        values = int(placement.first_cells[-1]) * (placement.contents.width or 1) // max(len(block), 1)
-        # Remote shards are asked for and let go as batches are made, which is the iterating thread's business.
-        if not slow or values < _LEAST_VALUES or any(source.view.store.remote for source in placement.sources):
+        if not self._worthwhile:
             return self._output.batch
-        return _Bursts(self._output, self._thread, min(int(ceil_div(_VALUES_AHEAD, values)), _MOST_AHEAD)).batch
+        size = min(int(ceil_div(_VALUES_AHEAD, _values_a_batch(block))), _MOST_AHEAD)
+        return _Bursts(self._output, self._thread, size).batch
 
     def close(self) -> None:
-        """Wait for the thread to end."""
-        try:  # noqa: SIM105 (a loop that was left can be closed when the modules are gone)
-            self._thread.shutdown()
-        except RuntimeError:
-            pass  # The garbage collector closed the loop from that very thread.
+        """Wait for the threads to end."""
+        for thread in (self._thread, self._planner):
+            try:  # noqa: SIM105 (a loop that was left can be closed when the modules are gone)
+                thread.shutdown()
+            except RuntimeError:
+                pass  # The garbage collector closed the loop from that very thread.
+
+
+def _values_a_batch(block: Block) -> int:
+    return int(block.placement.first_cells[-1]) * (block.placement.contents.width or 1) // max(len(block), 1)
+
+
+def _next_ready(blocks: Iterator[Block]) -> Block | None:
+    if block := next(blocks, None):
+        block.fill.arrays(0)  # The first batch of a block also lists the pieces of the others.
+    return block
 
 
 class _Bursts:

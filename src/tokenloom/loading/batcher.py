@@ -43,6 +43,7 @@ class Batcher(Plan):
             layout.corpus.buffer_tokens for layout in self._layouts.values() if not isinstance(layout.corpus, Corpus)
         ]
         self.stream_tokens = sum(buffers) // 4 + 1 if buffers else None
+        self.stateless = not buffers
 
     def round_units(self, epoch: int) -> int:
         return self._dealing.batch_size * self._dealing.world_size

@@ -249,7 +249,7 @@ class Loader:
     def _until_moved(self, ahead: Ahead) -> Generator[Batch, None, bool]:
         """Batches to the end of the epoch, or until a seek or a load in the middle of the loop. Says which."""
         moves = self._moves
-        for block in self._schedule.blocks(self._position()):
+        for block in self._schedule.blocks(self._position(), ahead.pace):
             make, placement, fill, last = ahead.maker(block), block.placement, block.fill, len(block) - 1
             for index in range(len(block)):
                 batch = make(placement, fill, index, block)

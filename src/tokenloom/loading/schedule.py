@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -94,11 +94,10 @@ class Schedule:
             cause = "drop_last leaves no full step" if self.plan.size(epoch) else "the layout gives no rows"
             raise ConfigError(f"An epoch has no batches: {cause}. Give more data, or shorter rows or smaller batches.")
 
-    def blocks(self, cursor: Cursor) -> Iterator[Block]:
-        """The rest of the cursor's epoch. The first block is one step, so that the first batch comes at once."""
-        if not self.plan.sources:  # Streams alone are in memory.
-            return self._planned(cursor)
-        return read_ahead(self._planned(cursor), self.plan)
+    def blocks(self, cursor: Cursor, pace: Callable[[Iterator[Block]], Iterator[Block]]) -> Iterator[Block]:
+        """The rest of the cursor's epoch, planned when `pace` asks. The first block is one step, and comes at once."""
+        blocks = pace(self._planned(cursor))
+        return read_ahead(blocks, self.plan) if self.plan.sources else blocks  # Streams alone are in memory.
 
     def _planned(self, cursor: Cursor) -> Iterator[Block]:
         wanted = 1
