@@ -11,6 +11,9 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Array = NDArray[Any]
 
+MAX_IDS = 1 << 32
+"""How many ids four bytes hold."""
+
 
 class Ragged(NamedTuple):
     """Sequences laid end to end: sequence i is `values[offsets[i] : offsets[i + 1]]`."""

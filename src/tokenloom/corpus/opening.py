@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import id_dtype, offsets_of
+from tokenloom.arrays import MAX_IDS, id_dtype, offsets_of
 from tokenloom.checks import require_int
 from tokenloom.corpus.folder import folder_at
 from tokenloom.corpus.foreign.reading import foreign_files, open_foreign
@@ -15,7 +15,6 @@ from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
 
 Location = str | os.PathLike[str]
-_LARGEST_ID = 2**32 - 1
 
 
 def open_store(locations: Location | Sequence[Location], eos_id: int | None, tokenizer: Any, dtype: Any) -> Store:
@@ -47,13 +46,13 @@ def store_of_ids(
             raise ConfigError(f"Document {number} is not a flat sequence of integers. Give each document's ids.")
     offsets = offsets_of([len(ids) for ids in arrays])
     values = np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64, casting="unsafe")
-    if len(wrong := np.flatnonzero((values < 0) | (values > _LARGEST_ID))):
+    if len(wrong := np.flatnonzero((values < 0) | (values >= MAX_IDS))):
         raise ConfigError(
             f"Document {offsets.searchsorted(wrong[0], 'right') - 1} holds the id {values[wrong[0]]}. Give ids from 0 "
-            f"to {_LARGEST_ID:,}, and leave tokens unscored through loss_masks."
+            f"to {MAX_IDS - 1:,}, and leave tokens unscored through loss_masks."
         )
-    pad_id = None if pad_id is None else require_int("pad_id", pad_id, 0, _LARGEST_ID)
-    eos_id = None if eos_id is None else require_int("eos_id", eos_id, 0, _LARGEST_ID)
+    pad_id = None if pad_id is None else require_int("pad_id", pad_id, 0, MAX_IDS - 1)
+    eos_id = None if eos_id is None else require_int("eos_id", eos_id, 0, MAX_IDS - 1)
     mask = None
     if loss_masks is not None:
         masks = [np.asarray(mask) for mask in loss_masks]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from tokenloom.arrays import MAX_IDS
 from tokenloom.checks import require_choice, require_flags, require_int
 from tokenloom.corpus.digest import digest_json
 from tokenloom.documents import Contents, Documents
@@ -196,5 +197,5 @@ def _with_special_ids(contents: Contents, eos: Any, bos: Any, pad: Any) -> Conte
             "Without a tokenizer, ids are stored as given: leave out bos=, and give eos= and pad= as ids."
         )
     given = {"eos": eos, "pad": pad}
-    ids: dict[str, Any] = {f"{k}_id": require_int(k, v, 0, 2**32 - 1) for k, v in given.items() if v is not None}
+    ids: dict[str, Any] = {f"{k}_id": require_int(k, v, 0, MAX_IDS - 1) for k, v in given.items() if v is not None}
     return replace(contents, **ids)

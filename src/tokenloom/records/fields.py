@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, id_dtype
+from tokenloom.arrays import MAX_IDS, Array, id_dtype
 from tokenloom.checks import require_choice, require_int
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
@@ -22,7 +22,6 @@ from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
 
 _DURATION = "duration"
-_MOST_IDS = 1 << 32
 
 
 class _Ids(NamedTuple):
@@ -82,7 +81,7 @@ class Fields(Record):
             raise ConfigError(f"unit={unit!r} is no length of time; give seconds, such as 0.001.")
         for name in ("max_text", "offset", "start_id", "end_id"):
             if getattr(self, name) is not None:
-                require_int(name, getattr(self, name), 0, _MOST_IDS - 1)
+                require_int(name, getattr(self, name), 0, MAX_IDS - 1)
         self._range_sizes()
 
     def _range_sizes(self) -> dict[Any, int]:
@@ -111,8 +110,8 @@ class Fields(Record):
         for given, own in zip((self.start_id, self.end_id), defaults, strict=True):
             markers.append(next(marker for marker in (given, own, size) if marker is not None))
             size = max(size, markers[-1] + 1)
-        if size > _MOST_IDS:
-            raise ConfigError(f"These ranges need {size:,} ids, and there are {_MOST_IDS:,}. Make them smaller.")
+        if size > MAX_IDS:
+            raise ConfigError(f"These ranges need {size:,} ids, and there are {MAX_IDS:,}. Make them smaller.")
         return _Ids(text_size, ranges, int(markers[0]), int(markers[1]), int(size))
 
     def _fields(self) -> tuple[str, ...]:

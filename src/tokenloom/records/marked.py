@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Array, id_dtype
+from tokenloom.arrays import MAX_IDS, Array, id_dtype
 from tokenloom.checks import require_int
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
@@ -15,8 +15,6 @@ from tokenloom.records.scoring import Scored, encode_answers, scored_from
 from tokenloom.records.tokens import as_ids
 from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
-
-_MAX_IDS = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Marked(Record):
         if self.marker == "":
             raise ConfigError("marker='' is empty; give the string or the id after which scoring begins.")
         if not isinstance(self.marker, str):
-            object.__setattr__(self, "marker", require_int("marker", self.marker, 0, _MAX_IDS - 1))
+            object.__setattr__(self, "marker", require_int("marker", self.marker, 0, MAX_IDS - 1))
 
     def _reading(self, tokenizer: Tokenizer | None) -> Reading:
         return Reading((self.field,), self.field)
@@ -74,7 +72,7 @@ class Marked(Record):
         return (self.marker, None) if isinstance(self.marker, str) else (None, self.marker)
 
     def _ids(self, value: Any, tokenizer: Tokenizer | None) -> Array:
-        ids = as_ids(self.field, value, tokenizer.vocab_size if tokenizer else _MAX_IDS).astype(np.int64)
+        ids = as_ids(self.field, value, tokenizer.vocab_size if tokenizer else MAX_IDS).astype(np.int64)
         if tokenizer and tokenizer.eos_id is not None and ids[-1:].tolist() != [tokenizer.eos_id]:
             return np.append(ids, tokenizer.eos_id)
         return ids

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Array, Bools, id_dtype
+from tokenloom.arrays import MAX_IDS, Array, Bools, id_dtype
 from tokenloom.documents import Contents, Documents
 from tokenloom.records.lookup import MISSING, require_name, required, values_of, wrong_type
 from tokenloom.records.protocol import BadRecord, Record, Tally, scored_documents
@@ -13,7 +13,6 @@ from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
 
 _UNSCORED = -100
-_MAX_IDS = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Tokens(Record):
         scoring = {name: values_of(batch, name, arrays=True) for name in self._scoring_fields()}
 
         def document(row: int) -> tuple[Array, Bools | None]:
-            ids = as_ids(self.field, given[row], _MAX_IDS if tokenizer is None else tokenizer.vocab_size)
+            ids = as_ids(self.field, given[row], MAX_IDS if tokenizer is None else tokenizer.vocab_size)
             scored = None
             for name, values in scoring.items():
                 if values[row] is not MISSING and values[row] is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.arrays import MAX_IDS
 from tokenloom.checks import require_choice, require_int
 from tokenloom.corpus.digest import digest_json
 from tokenloom.corpus.foreign.bare import open_bin
@@ -50,7 +51,7 @@ def foreign_files(location: str) -> list[Path]:
 def open_foreign(files: Sequence[Path], eos_id: int | None, tokenizer: Any, dtype: Any) -> Store:
     """The files, in order, as one store."""
     if eos_id is not None:
-        eos_id = require_int("eos_id", eos_id, 0, 2**32 - 1)
+        eos_id = require_int("eos_id", eos_id, 0, MAX_IDS - 1)
     if dtype is not None:
         dtype = require_choice("dtype", getattr(dtype, "__name__", str(dtype)), ("uint16", "uint32"))
     contents = Contents("", eos_id=eos_id)
