@@ -113,7 +113,7 @@ class _Tree:
     """A node whose children weigh a and b sends round(k * a / (a + b)) of its first k draws left.
 
     Each node errs by at most half a draw, of which a source bears its share. In a Huffman tree those shares fall at
-    least as fast as the Fibonacci numbers grow, so a source is never 1.2 draws from exact, whatever the weights.
+    least as fast as the Fibonacci numbers grow, so a source is never 1.7 draws from exact, whatever the weights.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
