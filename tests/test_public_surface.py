@@ -6,11 +6,13 @@ After adding to the surface on purpose, run this file to write the list again.
 import dataclasses
 import inspect
 import pkgutil
+import re
 from importlib import import_module
 from pathlib import Path
 
 import typer
 
+import tokenloom as tl
 from tokenloom.cli import commands
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -23,7 +25,8 @@ def arguments(name, function):
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     for place, parameter in enumerate(parameters):
         position = f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
-        yield f"{name}({position}{parameter.replace(annotation=parameter.empty)})"
+        spelled = re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", str(parameter.replace(annotation=parameter.empty)))
+        yield f"{name}({position}{spelled})"
 
 
 def members(name, kind):
@@ -56,6 +59,22 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     assert set(surface()) == set(PINNED.read_text().splitlines())
+
+
+def test_results_keep_their_documented_entries(tmp_path):
+    vocab = tl.Vocab.build(["a b"])
+    corpus = tl.prepare(["a b"], tmp_path / "corpus", tokenizer="bytes")
+    loader = tl.Loader(tl.Chunks(corpus, 2), 1, tensors="numpy")
+    ledger, counts = loader.ledger(), "tokens scored unscored dropped padding context rows positions"
+    documented = [
+        (corpus.tokenizer, "encode decode name vocab_size bos_id eos_id pad_id"),
+        (vocab, "symbols counts unk_id name vocab_size bos_id eos_id pad_id"),
+        (tl.InputError("Bad.", "a.txt", 1), "file line"),
+        (loader.explain(0)[0], "source row column document start length file line rank"),
+        (ledger, f"{counts} steps run_tokens sources warnings"),
+        (ledger.sources["main"], f"{counts} share repeats"),
+    ]
+    assert [name for result, names in documented for name in names.split() if not hasattr(result, name)] == []
 
 
 if __name__ == "__main__":

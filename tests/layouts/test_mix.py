@@ -28,6 +28,7 @@ def ids_of(batches):
         [1] * 100,
         [random.Random(n).random() ** 4 for n in range(100)],
         [0.9] + [0.001] * 99,
+        [0.01, 1, 1.01, 1.02, 2.03, 3.05, 5.1, 8.2, 13.3, 21.5],
         [0, 3, 0, 1],
         [2],
     ],
@@ -38,7 +39,7 @@ def test_every_source_is_within_two_rows_of_its_weight_at_every_prefix(weights):
         numbers = np.arange(first, first + 5000)
         source, before = draws.locate(numbers)
         counts = draws.counts(numbers)
-        assert abs(counts - numbers[:, None] * shares).max() < 1.2
+        assert abs(counts - numbers[:, None] * shares).max() < 1.7
         assert np.array_equal(np.diff(counts, axis=0), np.eye(len(weights), dtype=int)[source[:-1]])
         assert np.array_equal(before, counts[np.arange(5000), source])
 

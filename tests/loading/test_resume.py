@@ -174,3 +174,22 @@ def test_a_pickled_loader_is_small_and_goes_on_where_it_was(tmp_path):
     pickled = pickle.dumps(loader)
     assert len(pickled) < 3000
     assert take(pickle.loads(pickled), 3) == take(loader, 3)
+
+
+@pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
+def test_random_damage_to_a_states_text_raises_only_our_errors(fuzz_rounds):
+    stream = tl.Stream(["some text"] * 40, tokenizer="bytes", buffer_tokens=64)
+    pick, refused = random.Random(0), 0
+    for layout, settings in [*RUNS.values(), (tl.Chunks(stream, 8), {"batch_size": 2})]:
+        loader = numpy_loader(layout, **settings)
+        take(loader, 3)
+        saved = json.dumps(loader.state_dict())
+        digits = [place for place, character in enumerate(saved) if character.isdigit()]
+        for _ in range(40 * fuzz_rounds):
+            place = pick.choice(digits)
+            text = saved[:place] + pick.choice(["", "0", "7", "-1", "99", "1.5", "9" * 19]) + saved[place + 1 :]
+            try:
+                assert len(take(resumed(json.loads(text), layout, **settings), 2)) == 2
+            except (tl.TokenloomError, json.JSONDecodeError):
+                refused += 1
+    assert refused > 100
