@@ -60,8 +60,9 @@ def main():
         step_loss.zero_()
         if (batch.step + 1) % 10 == 0:
             dcp.save(state, checkpoint_id=args.folder / f"step-{batch.step + 1:08}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # The model must be gone first: if it holds the last reference to a gloo group, freeing it can deadlock.
+    dist.destroy_process_group()
