@@ -22,24 +22,25 @@ def ids_of(batches):
 
 
 @pytest.mark.parametrize(
-    "weights",
+    ("weights", "bound"),
     [
-        [0.001, 0.999],
-        [1] * 100,
-        [random.Random(n).random() ** 4 for n in range(100)],
-        [0.9] + [0.001] * 99,
-        [0.01, 1, 1.01, 1.02, 2.03, 3.05, 5.1, 8.2, 13.3, 21.5],
-        [0, 3, 0, 1],
-        [2],
+        ([0.001, 0.999], 1.2),
+        ([1] * 100, 1.2),
+        ([random.Random(n).random() ** 4 for n in range(100)], 1.2),
+        ([0.9] + [0.001] * 99, 1.2),
+        ([0, 3, 0, 1], 1.2),
+        ([2], 1.2),
+        # Weights that grow as the Fibonacci numbers do make the deepest tree, and come nearest to its limit.
+        ([0.01, 1, 1.01, 1.02, 2.03, 3.05, 5.1, 8.2, 13.3, 21.5], 1.7),
     ],
 )
-def test_every_source_is_within_two_rows_of_its_weight_at_every_prefix(weights):
+def test_every_source_is_within_two_rows_of_its_weight_at_every_prefix(weights, bound):
     draws, shares = Weighted({0: weights}, 1), np.array(weights) / sum(weights)
     for first in (0, 10**12):
         numbers = np.arange(first, first + 5000)
         source, before = draws.locate(numbers)
         counts = draws.counts(numbers)
-        assert abs(counts - numbers[:, None] * shares).max() < 1.7
+        assert abs(counts - numbers[:, None] * shares).max() < bound
         assert np.array_equal(np.diff(counts, axis=0), np.eye(len(weights), dtype=int)[source[:-1]])
         assert np.array_equal(before, counts[np.arange(5000), source])
 
