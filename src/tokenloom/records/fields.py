@@ -14,10 +14,11 @@ from tokenloom.arrays import MAX_IDS, Array, id_dtype
 from tokenloom.checks import require_choice, require_int
 from tokenloom.documents import Contents, Documents
 from tokenloom.errors import ConfigError
-from tokenloom.records.lookup import MISSING, as_text, require_name, required, values_of
+from tokenloom.records.lookup import MISSING, as_text, require_name, values_of
 from tokenloom.records.numbers import as_list, seconds_between, whole_number
 from tokenloom.records.protocol import BadRecord, Record, Tally, scored_documents
 from tokenloom.records.tokens import as_ids
+from tokenloom.records.wording import field_values
 from tokenloom.sources import Reading, RecordBatch
 from tokenloom.tokenizing.protocol import Tokenizer
 
@@ -126,13 +127,8 @@ class Fields(Record):
         return Contents(id_dtype(ids.size).name, ids.size, tokenizer.pad_id if tokenizer else None, ids.end, meaning)
 
     def _encode(self, batch: RecordBatch, tokenizer: Tokenizer | None, tally: Tally) -> tuple[list[int], Documents]:
-        ids, columns = self._ids(tokenizer), {}
-        rows = dict(enumerate(range(len(batch))))
-        for name in self._fields():
-            # A record is bad once, for its first fault.
-            columns[name] = required(batch, name, own := Tally())
-            tally.faults += [fault for fault in own.faults if rows.pop(fault.row, None) is not None]
-        tails = tally.convert(rows.items(), lambda row: self._tail({name: columns[name][row] for name in columns}, ids))
+        ids, records = self._ids(tokenizer), field_values(batch, self._fields(), (), tally)
+        tails = tally.convert(records.items(), lambda record: self._tail(record, ids))
         texts = self._texts(batch, list(tails), tokenizer, tally, ids.text_size)
         if cut := sum(len(text) > self.max_text for text in texts.values()) if self.max_text is not None else 0:
             tally.notes["text_cut"] += cut

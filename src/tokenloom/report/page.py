@@ -19,7 +19,7 @@ from tokenloom.loading.origin import Origin
 from tokenloom.report import markup
 from tokenloom.report.console import spelled
 from tokenloom.report.markup import text
-from tokenloom.report.summary import ledger_caption, ledger_table, length_counts, summarize
+from tokenloom.report.summary import ledger_caption, ledger_table, length_counts, quantile, summarize
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _DOCUMENTS_FOR_FILL = 100_000
@@ -77,7 +77,7 @@ def _decoded(origin: Origin) -> str:
 def _lengths(entry: tuple[int, tuple[str, Corpus]]) -> str:
     number, (name, corpus) = entry
     sizes, counts = length_counts(corpus._view)
-    median = sizes[counts.cumsum().searchsorted(len(corpus) / 2)] if len(corpus) else 0
+    median = quantile(sizes, counts, 0.5)
     caption = f"<h3><bdi>{text(name)}</bdi></h3><p>{len(corpus):,} documents, median {median:,}</p>"
     return f"<div>{caption}{markup.histogram(sizes, counts, number)}</div>"
 
@@ -97,7 +97,7 @@ def _mixture(loader: Loader, steps: int) -> str:
 def _fills(loader: Loader, corpora: dict[str, Corpus]) -> str:
     layout: Any = loader.layout
     own: Any = next(iter(layout.sources.values())) if isinstance(layout, Mix) else layout
-    length = own.length or max(int(length_counts(corpus._view)[0][-1:].sum()) for corpus in corpora.values())
+    length = own.length or max(quantile(*length_counts(corpus._view), 1) for corpus in corpora.values())
     rows = loader._settings.batch_size or 8
     choices: dict[str, tuple[Callable[..., Layout], bool]] = {
         "Chunks": (lambda corpus, length, overflow: Chunks(corpus, length), False),

@@ -22,7 +22,7 @@ def summarize(corpus: Corpus) -> dict[str, Any]:
         "documents": len(corpus),
         "tokens": corpus.num_tokens,
         "scored_tokens": scored,
-        "lengths": {name: int(sizes[counts.cumsum().searchsorted(q * len(corpus))]) for name, q in quantiles.items()},
+        "lengths": {name: quantile(sizes, counts, q) for name, q in quantiles.items()},
         "tokenizer": corpus.tokenizer and corpus.tokenizer.name,
         "vocab_size": corpus.vocab_size,
         "eos_id": corpus.eos_id,
@@ -45,6 +45,11 @@ def length_counts(view: View) -> tuple[Ints, Ints]:
         sizes, places = np.unique(np.concatenate([sizes, more_sizes]), return_inverse=True)
         counts = sum_by(places, np.concatenate([counts, more_counts]), len(sizes))
     return sizes, counts
+
+
+def quantile(sizes: Ints, counts: Ints, share: float) -> int:
+    """The length that a share of the documents of `length_counts` does not exceed."""
+    return int(sizes[counts.cumsum().searchsorted(share * counts.sum())]) if len(sizes) else 0
 
 
 def ledger_table(ledger: Facts) -> list[list[str]]:
